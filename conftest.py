@@ -1,0 +1,25 @@
+"""Seeds every test and docstring example, and gives the examples their imports."""
+
+import os
+from pathlib import Path
+
+import pyro
+import pytest
+import torch
+
+import pyro_ising
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(doctest_namespace):
+    doctest_namespace.update(vars(pyro_ising), torch=torch, pyro=pyro)
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+    pyro.enable_validation(True)
+
+
+@pytest.fixture
+def data_folder():
+    if "PYRO_ISING_DATA" not in os.environ:
+        pytest.skip("PYRO_ISING_DATA doesn't name a folder of real data")
+    return Path(os.environ["PYRO_ISING_DATA"])

@@ -1,0 +1,1 @@
+"""Pieces for Bayesian inference in Pyro."""

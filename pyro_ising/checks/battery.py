@@ -1,0 +1,64 @@
+"""One statistic or several, bound to a model and evaluated on batches of data sets in one layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pyro_ising.checks.statistics import Statistic, Statistics, TableStatistic, bind
+from pyro_ising.distribution import Ising
+
+
+class Battery:
+    """Attributes:
+    observed: The data's values, `()` for a lone scalar statistic and otherwise `(k,)`.
+    names: A name for each value.
+    """
+
+    def __init__(self, statistics: Statistics, model: Ising, data: Tensor) -> None:
+        named: Mapping[str, Statistic]
+        if isinstance(statistics, Sequence):
+            named = {f"Statistic {position}": statistic for position, statistic in enumerate(statistics)}
+        else:
+            named = statistics if isinstance(statistics, Mapping) else {"The statistic": statistics}
+        if not named or not all(map(callable, named.values())):
+            raise TypeError(f"statistic must be a callable, such as a Multilinear, or several, got {statistics!r}.")
+        self._statistics = [bind(statistic, model) for statistic in named.values()]
+        self._dtype = data.dtype
+        parts = [_evaluate(statistic, data) for statistic in self._statistics]
+        self._is_scalar = callable(statistics) and parts[0].dim() == 2
+        self.names = tuple(
+            f"{name}[{index}]" if part.dim() > 2 else str(name)
+            for name, part in zip(named, parts, strict=True)
+            for index in range(part[0, 0].numel())
+        )
+        self.observed = self.shaped(_join(parts).mean(1))[0]
+
+    def __call__(self, tables: Tensor) -> Tensor:
+        """float64 values `(data sets, rows or 1, k)`, whose mean over the middle axis is the statistics."""
+        return _join([_evaluate(statistic, tables) for statistic in self._statistics])
+
+    def shaped(self, values: Tensor) -> Tensor:
+        """Values `(data sets, k)` as the user's statistic would give them."""
+        return (values[:, 0] if self._is_scalar else values).to(self._dtype)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    rows = max(part.shape[1] for part in parts)
+    return torch.cat([part.reshape(*part.shape[:2], -1).expand(-1, rows, -1) for part in parts], -1)
+
+
+def _evaluate(statistic: Statistic, tables: Tensor) -> Tensor:
+    is_table = isinstance(statistic, TableStatistic)
+    values, leading = torch.as_tensor(statistic(tables)), tables.shape[: 1 if is_table else 2]
+    if values.shape[: len(leading)] != leading or values.dim() > len(leading) + 1:
+        raise ValueError(
+            f"statistic must give shape {tuple(leading)}, with at most one more axis, for spins of shape "
+            f"{tuple(tables.shape)}, but gave {tuple(values.shape)}. Reduce over the last axis only, as in "
+            "x.sum(-1), or wrap a function of whole tables in TableStatistic."
+        )
+    if not values.isfinite().all():
+        raise ValueError("statistic gave NaN or an infinite value, which can't be ranked.")
+    return (values[:, None] if is_table else values).double()

@@ -1,0 +1,168 @@
+"""Could the fitted model have produced these data? Simulate it, and compare a statistic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pyro_ising.batching import Batch
+from pyro_ising.checks.battery import Battery
+from pyro_ising.checks.calibration import Calibration
+from pyro_ising.checks.statistics import Statistics
+from pyro_ising.distribution import Ising
+from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.result import Fit
+from pyro_ising.learning.simulation import one_row_each, simulate
+from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.spins import Data
+from pyro_ising.validation import require_choice, require_count
+
+_LEVEL = 0.05
+_MOST_PRINTED = 10
+
+
+@dataclass(frozen=True, repr=False)
+class GoodnessOfFit:
+    """The outcome of `goodness_of_fit`. Print it for a reading.
+
+    Attributes:
+        observed: The data's statistic, `()` or `(k,)`.
+        null: What `observed` is ranked among, `(replicates,)` or `(replicates, k)`.
+        calibrated: Whether `null` allows for the parameters having been fitted to the data.
+        names: A name for each of the statistic's values.
+    """
+
+    observed: Tensor
+    null: Tensor
+    calibrated: bool
+    names: tuple[str, ...]
+
+    @property
+    def p_value(self) -> Tensor:
+        """Two-sided, and never below `2 / (replicates + 1)`."""
+        # Values that differ only by rounding are ties, and count on both sides.
+        rounding = 1e-6 * self.observed.abs() + 1e-9
+        tails = torch.stack([self.null >= self.observed - rounding, self.null <= self.observed + rounding]).sum(1)
+        return (2 * (tails.amin(0) + 1).to(self.null) / (len(self.null) + 1)).clamp(max=1)
+
+    def __repr__(self) -> str:
+        kind = "calibrated for the fitted parameters" if self.calibrated else "taking the parameters as known"
+        lines = [f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."]
+        null = self.null.reshape(len(self.null), -1)
+        low, high = null.quantile(null.new_tensor([_LEVEL / 2, 1 - _LEVEL / 2]), 0)
+        observed, p_values = self.observed.flatten(), self.p_value.flatten()
+        for index in p_values.argsort(stable=True)[:_MOST_PRINTED].sort().values.tolist():
+            lines.append(
+                f"{self.names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
+                f"(95% range), p = {p_values[index]:.3g}."
+            )
+        rejected = int((p_values <= _LEVEL).sum())
+        if len(p_values) > 1:
+            lines.append(
+                f"{rejected} of {len(p_values)} are rejected at the 5% level, where chance would give "
+                f"{_LEVEL * len(p_values):.2g}."
+            )
+        elif rejected:
+            side = "higher" if observed[0] > null.median() else "lower"
+            lines.append(f"The model is rejected at the 5% level: the statistic is {side} than it can explain.")
+        else:
+            lines.append("The model is not rejected at the 5% level: this statistic shows no misfit.")
+        return "\n".join(lines)
+
+
+@torch.no_grad()
+def goodness_of_fit(
+    data: Data,
+    fitted: Fit | Ising,
+    statistic: Statistics,
+    *,
+    replicates: int = 999,
+    method: Literal["calibrated", "plug_in"] = "calibrated",
+    weights: Data = None,
+    sampler: Sampler | None = None,
+) -> GoodnessOfFit:
+    """Test a fitted model by ranking the data's statistic among those of simulated data sets.
+
+    Args:
+        fitted: The fit to these data. An `Ising` is tested as it stands, with its parameters taken as known.
+        statistic: A callable from spins `(..., nodes)` to `(...)` or `(..., k)`, or a `TableStatistic`,
+            or a list or dict of several.
+        method: `"calibrated"` allows for the parameters having been fitted. `"plug_in"` doesn't, as in the paper.
+        weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
+        sampler: Draws the replicates. By default, the model's own.
+
+    Example:
+        >>> lattice = Topology.grid(20, 20)
+        >>> spins = models.persuaded_grid(20, 20, 0.2)
+        >>> test = goodness_of_fit(spins, fit(spins, lattice, tied=True), neighbor_correlation(lattice, 2))
+        >>> bool(test.p_value < 0.05)
+        True
+    """
+    require_choice("method", method, ("calibrated", "plug_in"))
+    replicates = require_count("replicates", replicates, minimum=19)
+    model, observed = _read(data, fitted, weights)
+    observed, origins = one_row_each(observed)
+    if model.batch_shape:
+        model = Ising(model.topology, model.coupling[origins], model.field[origins], sampler=model.sampler)
+    battery, sampler = Battery(statistic, model, observed.spins), sampler or model.sampler
+    calibration, source = None, Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
+    if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:
+        calibration = Calibration(fitted, observed, replicates, sampler)
+        source = calibration.model
+    values = []
+    for batch in simulate(source, observed, replicates, sampler):
+        by_row = battery(batch.spins)
+        values.append(by_row.mean(1))
+        if calibration is not None:
+            calibration.add(batch, by_row)
+    null = torch.cat(values) if calibration is None else calibration.adjust(torch.cat(values))
+    return GoodnessOfFit(battery.observed, battery.shaped(null), calibration is not None, battery.names)
+
+
+def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
+    """The paper's first test: whether the fitted coupling alone is too strong for a high-temperature model.
+
+    Args:
+        fitted: A fit with `tied=True` on pairs, or a batch of them.
+        critical_coupling: Where the graph's high-temperature phase ends. On the square lattice it is
+            `models.SQUARE_LATTICE_CRITICAL_COUPLING`.
+
+    Example:
+        >>> lattice = Topology.grid(20, 20)
+        >>> rejected_by_mple(fit(Ising(lattice, 0.1).sample(), lattice, tied=True), 0.4407)
+        tensor(False)
+    """
+    if not (isinstance(fitted, Fit) and fitted.design.tied and fitted.design.orders.tolist() == [2]):
+        raise ValueError("fitted must have a single pair coupling to compare. Use fit(..., tied=True) on a graph.")
+    if not critical_coupling > 0:
+        raise ValueError(f"critical_coupling must be positive, got {critical_coupling!r}.")
+    return fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling
+
+
+def _read(data: Data, fitted: Fit | Ising, weights: Data) -> tuple[Ising, Dataset]:
+    if isinstance(fitted, Ising):
+        model, observed = fitted, read_dataset(data, fitted.topology, weights=weights)
+    elif isinstance(fitted, Fit):
+        model, observed = fitted.model, fitted.read(data, weights)
+        if (
+            weights is None
+            and observed.spins.shape == fitted.data.spins.shape
+            and (observed.spins == fitted.data.spins).all()
+        ):
+            observed = fitted.data
+    else:
+        raise TypeError(f"fitted must be a Fit or an Ising, got {type(fitted).__name__}.")
+    is_batch = (
+        bool(fitted.data.batch_shape)
+        if isinstance(fitted, Fit)
+        else model.batch_shape not in ((), observed.spins.shape[1:2])
+    )
+    if is_batch or len(observed.spins) > 1:
+        raise ValueError(
+            f"A test takes one model and one data set, but the model has batch shape {tuple(model.batch_shape)} "
+            f"and there are {len(observed.spins)} data sets. Loop over the batch."
+        )
+    return model, observed

@@ -1,0 +1,84 @@
+"""Exact inference by enumeration and variable elimination, in float64, for terms of any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pyro_ising.exact import elimination
+from pyro_ising.exact.plan import Plan, find_plan, require_plan
+from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.parameters import Parameters
+from pyro_ising.polynomial import sum_over_terms
+
+__all__ = [
+    "bounded_field",
+    "draw",
+    "entropy",
+    "find_plan",
+    "log_partition",
+    "moments",
+    "most_likely",
+    "require_plan",
+]
+
+# A field that outweighs its node's couplings by this much leaves the other state a chance under e⁻⁸⁰.
+_DECISIVE_MARGIN = 40.0
+
+
+def bounded_field(graph: Hypergraph, coupling: Tensor, field: Tensor) -> Tensor:
+    """The field cut down to where it already fixes its spin, so that it can't drown the other terms."""
+    bound = sum_over_terms(graph, coupling.detach().abs()) + _DECISIVE_MARGIN
+    return field.clamp(-bound, bound)
+
+
+def log_partition(model: Parameters) -> Tensor:
+    """log Z for each set, differentiable to any order."""
+    parameters = _joined(model)
+    excess = (model.field.abs() - parameters[:, : model.num_nodes].abs()).sum(-1)
+    return _in_batches(model, parameters, elimination.log_partition) + excess
+
+
+def moments(model: Parameters) -> tuple[Tensor, Tensor]:
+    """E[x_v] for each node and E[Π x_v] for each term."""
+    expected = _in_batches(model, _joined(model), _expectations)
+    return expected[:, : model.num_nodes], expected[:, model.num_nodes :]
+
+
+def entropy(model: Parameters) -> Tensor:
+    def compute(plan: Plan, parameters: Tensor) -> Tensor:
+        return elimination.log_partition(plan, parameters) - (parameters * _expectations(plan, parameters)).sum(-1)
+
+    return _in_batches(model, _joined(model), compute)
+
+
+def draw(model: Parameters, count: int) -> Tensor:
+    """int8 spins `(sets, count, nodes)`."""
+    return _in_batches(model, _joined(model), lambda plan, sets: elimination.draw(plan, sets, count))
+
+
+def most_likely(model: Parameters) -> Tensor:
+    """int8 spins `(sets, 1, nodes)`."""
+    return _in_batches(model, _joined(model), elimination.maximise)
+
+
+def _joined(model: Parameters) -> Tensor:
+    field = bounded_field(*model.to(torch.float64))
+    return torch.cat([field, model.coupling.double().expand(field.shape[0], -1)], -1)
+
+
+def _in_batches(model: Parameters, parameters: Tensor, compute: Callable[[Plan, Tensor], Tensor]) -> Tensor:
+    plan = require_plan(model.graph)
+    batches = parameters.split(max(1, elimination.HELD_ENTRIES // 16 // plan.entries))
+    return torch.cat([compute(plan, batch) for batch in batches])
+
+
+def _expectations(plan: Plan, parameters: Tensor) -> Tensor:
+    """The gradient of log Z, which is itself differentiable if the parameters are."""
+    tracked = parameters.requires_grad
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs = parameters if tracked else parameters.clone().requires_grad_()
+        total = elimination.log_partition(plan, inputs).sum()
+        return torch.autograd.grad(total, inputs, create_graph=tracked)[0]

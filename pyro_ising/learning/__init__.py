@@ -1,0 +1,1 @@
+"""Estimating models from data: one solver, and the estimators that stand on it."""

@@ -1,0 +1,143 @@
+"""Maximum likelihood: with log Z computed exactly, or estimated from draws (Boltzmann learning)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pyro_ising import exact
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate, field_scales, maximise
+from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
+from pyro_ising.learning.regression import regression_of
+from pyro_ising.learning.solver import Penalty, Preconditioner, minimise
+from pyro_ising.progress import progress
+from pyro_ising.sampling.planner import Auto
+from pyro_ising.sampling.sampler import Sampler
+
+_MOST_ROUNDS = 50
+_LONGEST_STEP = 1.0  # in a local field
+_LEAST_EFFECTIVE_SHARE = 0.15  # of the draws, for a reweighting to be trusted
+_MOST_SPINS = 2**26
+
+
+class Likelihood:
+    """`Σ_rows weight·log Z − θ·target` for one data set, where `log_z` gives a value for each parameter set."""
+
+    def __init__(self, pseudo: PseudoLikelihood, log_z: Callable[[Tensor], Tensor], target: Tensor) -> None:
+        self.pseudo, self.log_z, self.target = pseudo, log_z, target
+        self.tolerance = 1e-10 * pseudo.size
+        # Only the pseudo-likelihood's curvature is on offer, and L-BFGS has to learn the difference.
+        self.curvature_cost = math.inf
+
+    def normaliser(self, theta: Tensor) -> Tensor:
+        return self.log_z(theta) @ _set_weights(self.pseudo)
+
+    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            leaf = theta[0].detach().requires_grad_()
+            loss = self.normaliser(leaf) - leaf @ self.target
+            (gradient,) = torch.autograd.grad(loss, leaf)
+        return loss.detach()[None], gradient[None]
+
+    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
+        return self.pseudo.preconditioner(theta, ridge, active, self.pseudo.curvature_cost < 100)
+
+
+def exact_likelihood(pseudo: PseudoLikelihood) -> Likelihood:
+    exact.require_plan(pseudo.design.graph)
+    return Likelihood(pseudo, lambda theta: exact.log_partition(pseudo.design.model(theta)), pseudo.statistics()[0])
+
+
+def maximise_exact(pseudo: PseudoLikelihood) -> Estimate:
+    likelihood = exact_likelihood(pseudo)
+    return maximise(pseudo, maximise(pseudo).theta, likelihood)
+
+
+def maximise_sampled(pseudo: PseudoLikelihood) -> Estimate:
+    # The first full step only gets near. Averaging three more lowers the Monte Carlo error.
+    return climb(pseudo, maximise(pseudo), Auto(), least_draws=2000, full_steps=4)
+
+
+def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_draws: int, full_steps: int) -> Estimate:
+    """Draw, reweight the draws towards the data's sufficient statistics, and repeat.
+
+    A full step is one that the draws could be reweighted all the way for. That many in a row end the climb.
+    """
+    theta, penalty, target = start.theta, Penalty(start.ridge, start.free), pseudo.statistics()[0]
+    scales = field_scales(pseudo.design)
+    settled: list[Tensor] = []
+    for _ in progress(range(_MOST_ROUNDS), "Maximising the likelihood"):
+        reweighted = _Reweighting(pseudo, theta[0], sampler, least_draws)
+        current = Likelihood(pseudo, reweighted.log_z, torch.zeros_like(target))(theta)[1][0]
+        # Aim only part of the way while the draws can't stand in for the model there.
+        for reach in (0.5**halvings for halvings in range(24)):
+            likelihood = Likelihood(pseudo, reweighted.log_z, current + reach * (target - current))
+            anchored = penalty._replace(centre=(1 - reach * start.separated) * theta)
+            moved = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta
+            # Draws that all agree reweight evenly however far the step goes.
+            is_near = ((moved - theta).abs() * scales).max() < _LONGEST_STEP
+            if is_near and reweighted.effective_share(moved[0]) > _LEAST_EFFECTIVE_SHARE:
+                break
+        theta, settled = moved, [*settled, moved] if reach == 1 else []
+        if len(settled) == full_steps:
+            converged = torch.ones_like(start.converged)
+            return start._replace(theta=torch.stack(settled[1:] or settled).mean(0), converged=converged)
+    return start._replace(theta=theta, converged=torch.zeros_like(start.converged))
+
+
+def fisher_information(pseudo: PseudoLikelihood, theta: Tensor, sampled: bool) -> Tensor:
+    """The covariance of the sufficient statistics under the model."""
+    if pseudo.size > DENSE_LIMIT:
+        raise ValueError(
+            f"Maximum-likelihood standard errors are limited to {DENSE_LIMIT} parameters, got {pseudo.size}. "
+            'Use method="pseudo".'
+        )
+    if not sampled:
+        hessian: Tensor = torch.autograd.functional.hessian(exact_likelihood(pseudo).normaliser, theta)
+        return hessian
+    draws = _Reweighting(pseudo, theta, Auto(), 2000).spins
+    total = theta.new_zeros(pseudo.size, pseudo.size)
+    for position, (spins, weight) in enumerate(zip(draws, _set_weights(pseudo), strict=True)):
+        design = pseudo.design.with_rows(slice(position, position + 1))
+        blocks = spins.tensor_split(math.ceil(len(spins) / 4096))
+        for block in blocks:
+            total += torch.atleast_2d(_statistics_by_row(design, block).T.cov()) * weight / len(blocks)
+    return total
+
+
+class _Reweighting:
+    """Draws at one parameter vector, which give log Z nearby up to a constant."""
+
+    def __init__(self, pseudo: PseudoLikelihood, theta: Tensor, sampler: Sampler, least_draws: int) -> None:
+        self.design, self.theta = pseudo.design, theta
+        model = self.design.model(theta)
+        wanted = max(10 * float(pseudo.data.size), 50 * pseudo.size, least_draws)
+        total = min(wanted, max(_MOST_SPINS // model.num_nodes, 10 * pseudo.size, 64))
+        self.spins = sampler.draw(model, max(math.ceil(total / model.num_sets), 64))[0]
+        # Tied parameters are far fewer than the terms that they would otherwise be summed over each time.
+        is_compact = self.design.tied and model.num_sets == 1
+        self.statistics = _statistics_by_row(self.design, self.spins[0]) if is_compact else None
+
+    def log_weights(self, theta: Tensor) -> Tensor:
+        if self.statistics is not None:
+            return (self.statistics @ (theta - self.theta))[None]
+        return self.design.model(theta - self.theta).log_weight(self.spins)
+
+    def log_z(self, theta: Tensor) -> Tensor:
+        return self.log_weights(theta).logsumexp(-1)
+
+    def effective_share(self, theta: Tensor) -> float:
+        return float((1 / self.log_weights(theta).softmax(-1).square().sum(-1)).mean()) / self.spins.shape[1]
+
+
+def _statistics_by_row(design: Design, spins: Tensor) -> Tensor:
+    rows = spins.double()[None]
+    return design.counted_once(regression_of(design, rows).transpose_by_row(rows)[0])
+
+
+def _set_weights(pseudo: PseudoLikelihood) -> Tensor:
+    return pseudo.data.weights[0] if pseudo.data.varies_by_row else pseudo.data.size

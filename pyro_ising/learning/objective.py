@@ -1,0 +1,145 @@
+"""The negative log pseudo-likelihood as an objective, with its curvature and its rows' scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.preconditioners import from_curvature, from_moments
+from pyro_ising.learning.regression import Regression, regression_of
+from pyro_ising.learning.solver import Preconditioner, conjugate_gradients
+from pyro_ising.pseudolikelihood import curvatures, log_conditionals, residuals
+
+# Parameters up to which curvature may be held as a dense matrix.
+DENSE_LIMIT = 8192
+
+# Cells times terms per node from which float32 pays. Its rounding stays far below the standard errors.
+_SINGLE_PRECISION_WORK = 4_000_000
+
+
+class Logistic:
+    """A batch of weighted logistic regressions of spins, evaluated some rows at a time."""
+
+    curvature_cost = 1.0
+
+    def __init__(self, parts: list[tuple[Regression, Tensor]], size: int) -> None:
+        """`parts` pairs each regression with its rows' weights, `(batch or 1, rows)`."""
+        self.dtype = parts[0][0].spins.dtype
+        self.parts = [(regression, weights.to(self.dtype)[..., None]) for regression, weights in parts]
+        self.size = size
+        # A gain of t nats per parameter is a move of sqrt(t) standard errors.
+        self.tolerance = max(size, 1) * (1e-12 if self.dtype == torch.float64 else 1e-6)
+
+    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        loss, gradient = theta.new_zeros(()), theta.new_zeros(())
+        for regression, weights, fields in self._fields(theta):
+            by_row = log_conditionals(fields, regression.spins).sum(-1, keepdim=True) * weights
+            loss = loss - by_row.sum((-2, -1), dtype=torch.float64)
+            gradient = gradient - regression.transpose(residuals(fields, regression.spins).mul_(weights)).double()
+        return loss, gradient
+
+    def curvature(self, theta: Tensor) -> Tensor:
+        total = theta.new_zeros(len(self.parts[0][0].spins), self.size, self.size)
+        for regression, weights, fields in self._fields(theta):
+            regression.add_gram(curvatures(fields).mul_(weights), total)
+        return total
+
+    def node_curvatures(self, theta: Tensor) -> Tensor:
+        """The curvature in each node's local field, summed over the rows."""
+        sums = [(curvatures(fields) * weights).sum(-2) for _, weights, fields in self._fields(theta)]
+        return torch.stack(sums).sum(0).double()
+
+    def row_scores(self, theta: Tensor) -> Iterator[Tensor]:
+        """Blocks `(batch, rows, size)` whose squares sum to the scores' covariance."""
+        for regression, weights, fields in self._fields(theta):
+            yield regression.transpose_by_row(residuals(fields, regression.spins).mul_(weights.sqrt()))
+
+    def random_scores(self, theta: Tensor, count: int) -> Tensor:
+        """For one data set, `count` draws with the scores' covariance: sums of its rows' scores with random signs."""
+        total = theta.new_zeros(count, self.size)
+        for regression, weights, fields in self._fields(theta):
+            values = residuals(fields, regression.spins).mul_(weights.sqrt())
+            for row in total:
+                row += regression.transpose(values * (2 * torch.randint_like(weights, 2) - 1))[0]
+        return total
+
+    def solve(self, theta: Tensor, ridge: Tensor, free: Tensor, targets: Tensor) -> Tensor:
+        """For one data set, the inverse of curvature plus ridge times each row of `targets`."""
+        exact = self.curvature_cost < 20 * len(targets)
+        precondition = self.preconditioner(theta, ridge, free, exact)
+        if exact:
+            return precondition(targets * free) * free
+        bends = [(regression, curvatures(fields) * weights) for regression, weights, fields in self._fields(theta)]
+
+        def product(direction: Tensor) -> Tensor:
+            parts = [part.transpose(bend * part.fields(direction.to(self.dtype))) for part, bend in bends]
+            return (torch.stack(parts).sum(0) + ridge * direction) * free
+
+        def preconditioned(values: Tensor) -> Tensor:
+            return precondition(values) * free
+
+        return torch.cat([conjugate_gradients(product, preconditioned, row * free) for row in targets.split(1)])
+
+    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
+        return from_curvature(self.curvature(theta), ridge, active)
+
+    def _fields(self, theta: Tensor) -> Iterator[tuple[Regression, Tensor, Tensor]]:
+        theta = theta.to(self.dtype)
+        for regression, weights in self.parts:
+            yield regression, weights, regression.fields(theta)
+
+
+class PseudoLikelihood(Logistic):
+    """The objective for a design and a batch of data sets."""
+
+    def __init__(self, design: Design, data: Dataset) -> None:
+        self.design, self.data = design, data
+        graph, (batch, rows, num_nodes) = design.graph, data.spins.shape
+        large = not design.tied and rows * (num_nodes + len(graph.members)) > _SINGLE_PRECISION_WORK
+        spins = data.spins.to(torch.float32 if large else torch.float64)
+        step = min(max(2**23 // (batch * num_nodes), 1), 4096)
+        pieces = [slice(first, first + step) for first in range(0, rows, step)]
+        parts = [(regression_of(design.with_rows(piece), spins[:, piece]), data.weights[:, piece]) for piece in pieces]
+        super().__init__(parts, design.size)
+        if not design.tied:
+            self.curvature_cost = _curvature_cost(design, batch, rows)
+
+    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
+        if exact:
+            return super().preconditioner(theta, ridge, active, exact)
+        return from_moments(self.design, self.data, self.node_curvatures(theta), ridge, active)
+
+    def statistics(self, row_factors: Tensor | None = None) -> Tensor:
+        """The sufficient statistics: the log weight's gradient in the parameters, summed over the rows.
+
+        Each row can be scaled by `row_factors`, `(batch, rows)`.
+        """
+        total, first = self.data.weights.new_zeros(()), 0
+        for regression, weights in self.parts:
+            if row_factors is not None:
+                weights = weights * row_factors[:, first : first + weights.shape[1], None].to(weights)
+            total, first = (
+                total + regression.transpose(regression.spins * weights).double(),
+                first + weights.shape[1],
+            )
+        return self.design.counted_once(total)
+
+
+def _curvature_cost(design: Design, batch: int, rows: int) -> float:
+    """The time to form and factor the curvature over that of a gradient, from rough nanoseconds for each."""
+    if design.size > DENSE_LIMIT:
+        return math.inf
+    graph = design.graph
+    widths = np.bincount(graph.members, minlength=graph.num_nodes) + float(design.field_shape[0])
+    links = len(graph.members)
+    pair_links = 2 * int((graph.orders == 2).sum())
+    per_row = 3 * graph.num_nodes + min(graph.num_nodes**2 / 50, 2 * pair_links) + 3 * (links - pair_links)
+    forming = rows * float((widths * (1.5 + widths / 50)).sum())
+    factoring = design.size**2 * (5 + design.size / 150)
+    return (400_000 + batch * (forming + factoring)) / (500_000 + batch * rows * per_row)

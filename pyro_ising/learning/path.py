@@ -1,0 +1,62 @@
+"""The sequence of models that a selection passed through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_ising.topology import Topology
+
+
+class Step(NamedTuple):
+    terms: Tensor  # positions among the candidates
+    coupling: Tensor  # of those terms
+    log_pseudolikelihood: float
+
+
+@dataclass(frozen=True)
+class Path:
+    """The models that `decimate` or `lasso` fitted, in the order it fitted them.
+
+    Attributes:
+        candidates: The topology that the terms were chosen from.
+        chosen: The step that the fit was taken from.
+        penalties: For `lasso`, each step's penalty.
+        criterion: For `lasso`, each step's extended BIC or held-out loss. Lower is better.
+    """
+
+    candidates: Topology
+    steps: tuple[Step, ...]
+    chosen: int
+    penalties: Tensor | None = None
+    criterion: Tensor | None = None
+
+    @property
+    def num_terms(self) -> Tensor:
+        return torch.tensor([len(step.terms) for step in self.steps])
+
+    @property
+    def log_pseudolikelihood(self) -> Tensor:
+        return torch.tensor([step.log_pseudolikelihood for step in self.steps], dtype=torch.float64)
+
+    @property
+    def tilted(self) -> Tensor:
+        """The log pseudo-likelihood above the straight line from the emptiest model to the fullest."""
+        counts, values = self.num_terms, self.log_pseudolikelihood
+        empty, full = counts.argmin(), counts.argmax()
+        share = (counts - counts[empty]).double() / (counts[full] - counts[empty]).clamp(min=1)
+        return values - share * values[full] - (1 - share) * values[empty]
+
+    def coupling(self, step: int) -> Tensor:
+        """Every candidate's coupling at a step, with zeros for those left out."""
+        terms, coupling, _ = self.steps[step]
+        return coupling.new_zeros(self.candidates.num_terms).index_copy(0, terms, coupling)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __repr__(self) -> str:
+        return f"Path({len(self)} steps over {self.candidates.num_terms} candidates, chosen={self.chosen})"

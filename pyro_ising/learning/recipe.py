@@ -1,0 +1,89 @@
+"""What an estimator is: something that can be run again on other data."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.learning import uncertainty
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate
+from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.path import Path
+
+
+class Result(NamedTuple):
+    design: Design
+    estimate: Estimate
+    path: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ABC):
+    field: bool = True
+    positive: Hashable = None
+
+    @abstractmethod
+    def run(self, data: Dataset) -> Result:
+        """Fit a batch of data sets."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The estimator's name, for a summary."""
+
+    def deviations(self, design: Design, data: Dataset, estimate: Estimate) -> Tensor:
+        """The covariance of one data set's estimate, in the form that `uncertainty` describes."""
+        pseudo = PseudoLikelihood(design, data.compressed())
+        return uncertainty.sandwich(pseudo, estimate.theta, estimate.ridge, estimate.free)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection(Recipe):
+    """An estimator that chooses terms, one data set at a time."""
+
+    @abstractmethod
+    def select(self, design: Design, data: Dataset) -> Result:
+        """Fit one data set. The result's design holds only the kept terms."""
+
+    def run(self, data: Dataset) -> Result:
+        require_rows(data)
+        design = Design.of(data, tied=False, field=self.field)
+        results = [self.select(design, data.select(slice(i, i + 1)).compressed()) for i in range(len(data.spins))]
+        return results[0] if len(results) == 1 else _on_all_kept_terms(results)
+
+
+def require_rows(data: Dataset) -> None:
+    if float(data.size.min()) <= 1 or data.spins.shape[1] == 1:
+        raise ValueError(
+            "data is a single observation, which can't give each term its own coupling. Use fit with tied=True, "
+            "or pass more rows. Weights count rows, so they must sum to more than 1."
+        )
+
+
+def concatenate(estimates: list[Estimate]) -> Estimate:
+    return Estimate(*map(torch.cat, zip(*estimates, strict=True)))
+
+
+def _on_all_kept_terms(results: list[Result]) -> Result:
+    """One design for a batch: every term that some data set kept, held at zero in the others."""
+    graphs = [result.design.graph for result in results]
+    kept = [[tuple(graph.term(term)) for term in range(graph.num_terms)] for graph in graphs]
+    terms = sorted({term for terms in kept for term in terms}, key=lambda term: (len(term), term))
+    positions = {term: position for position, term in enumerate(terms)}
+    design = results[0].design.with_graph(Hypergraph.from_terms(graphs[0].num_nodes, terms))
+    widened = []
+    for own, (_, estimate, _) in zip(kept, results, strict=True):
+        columns = np.concatenate([[positions[term] for term in own], np.arange(len(terms), design.size)]).astype(int)
+        fills = [part.new_full((1, design.size), fill) for part, fill in zip(estimate[:4], (0, 1, 0, 0), strict=True)]
+        for wide, part in zip(fills, estimate, strict=False):
+            wide[:, columns] = part
+        widened.append(estimate._replace(**dict(zip(Estimate._fields, fills, strict=False))))
+    return Result(design, concatenate(widened))

@@ -1,0 +1,43 @@
+"""Data sets like an observed one, drawn from a model in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.parameters import Parameters
+from pyro_ising.progress import progress
+from pyro_ising.sampling.sampler import Sampler
+
+# Drawing has a fixed cost for each call, so it takes larger bites than the work on the draws does.
+_SPINS_PER_DRAW = 2**27
+_SPINS_PER_BATCH = 2**21
+
+
+def one_row_each(data: Dataset) -> tuple[Dataset, Tensor]:
+    """One data set with each row repeated as often as its weight says, and the row that each came from."""
+    counts = data.weights[0].round().long()
+    if not torch.allclose(counts.double(), data.weights[0]):
+        raise ValueError("weights must be whole numbers to simulate data sets like this one, since they count rows.")
+    origins, covariates = torch.repeat_interleave(counts), data.covariates
+    if covariates is not None and data.varies_by_row:
+        covariates = covariates._replace(values=covariates.values[origins])
+    weights = data.weights.new_ones(1, len(origins))
+    return replace(data, spins=data.spins[:, origins], weights=weights, covariates=covariates), origins
+
+
+def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler) -> Iterator[Dataset]:
+    """Batches of data sets with the size and covariates of `like`. The model has one set, or one for each row."""
+    template, origins = one_row_each(like)
+    model, rows = model.select_sets(origins), len(origins)
+    per_draw = max(_SPINS_PER_DRAW // (rows * model.num_nodes), 1)
+    for done in progress(range(0, replicates, per_draw), "Simulating"):
+        count = min(per_draw, replicates - done)
+        drawn = sampler.draw(model, count * rows // model.num_sets)[0]
+        tables = drawn.transpose(0, 1).reshape(count, rows, model.num_nodes)
+        for spins in tables.split(max(_SPINS_PER_BATCH // tables[0].numel(), 1)):
+            yield replace(template, spins=spins.to(like.spins.dtype), batch_shape=spins.shape[:1])

@@ -1,0 +1,175 @@
+"""The one optimiser: preconditioned L-BFGS over a batch of convex problems, with an optional L1 penalty.
+
+An objective offers a rough preconditioner, and its exact curvature at a price. Renewing the curvature once the
+iterations since the last renewal have cost as much makes this Newton's method where that is cheap, and
+matrix-free where it isn't.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Preconditioner = Callable[[Tensor], Tensor]
+
+_MEMORY = 10
+_MOST_HALVINGS = 40
+
+
+class Objective(Protocol):
+    """A convex loss in nats, of float64 parameters `(batch, size)`."""
+
+    @property
+    def tolerance(self) -> float:
+        """The expected further gain at which to stop."""
+
+    @property
+    def curvature_cost(self) -> float:
+        """What the exact preconditioner costs, in evaluations."""
+
+    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and its gradient."""
+
+    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
+        """Multiplication by roughly the inverse of curvature plus ridge, among the active parameters."""
+
+
+class Penalty(NamedTuple):
+    """`Σ ridge/2·(θ − centre)² + l1·|θ|`, with the parameters outside `free` held at their start."""
+
+    ridge: Tensor
+    free: Tensor
+    centre: Tensor | float = 0.0
+    l1: Tensor | None = None
+
+
+class Solution(NamedTuple):
+    theta: Tensor
+    loss: Tensor  # without the penalty
+    gradient: Tensor  # likewise
+    converged: Tensor
+
+
+def minimise(
+    objective: Objective, start: Tensor, penalty: Penalty, *, slack: float = 1.0, iterations: int = 1000
+) -> Solution:
+    """Minimise from a warm start. `slack` multiplies the tolerance, for steps that only need a rough answer."""
+    tolerance = slack * objective.tolerance
+    point = _Point.at(objective, penalty, start)
+    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MEMORY)
+    converged = stalled = start.new_zeros(len(start), dtype=torch.bool)
+    age = 0
+    for iteration in range(iterations):
+        steepest, active = point.steepest(penalty)
+        age += 1
+        if (exact := age >= objective.curvature_cost) or not iteration:
+            precondition = objective.preconditioner(point.theta, penalty.ridge, active, exact)
+            history.clear()
+            age = 0
+        direction = -_quasi_newton(steepest, active, history, precondition)
+        if penalty.l1 is not None:
+            # A parameter at zero may leave it only downhill.
+            direction *= (point.theta != 0) | (penalty.l1 == 0) | (direction * steepest < 0)
+        converged = converged | (-_dot(direction, steepest)[:, 0] < tolerance)
+        if (converged | stalled).all():
+            break
+        direction = torch.where((converged | stalled)[:, None], 0, direction)
+        reached, found = _line_search(objective, penalty, point, direction, steepest)
+        history.append((reached.theta - point.theta, reached.smooth_gradient - point.smooth_gradient))
+        point, stalled = reached, stalled | ~found
+    return Solution(point.theta, point.loss, point.gradient, converged)
+
+
+def conjugate_gradients(product: Preconditioner, precondition: Preconditioner, targets: Tensor) -> Tensor:
+    """Solve a positive definite system for each row of `targets`, to about one part in a thousand."""
+    solution, residual = torch.zeros_like(targets), targets
+    direction = precondition(residual)
+    size = goal = _dot(residual, direction)
+    for _ in range(500):
+        if (size <= 1e-6 * goal).all():
+            break
+        image = product(direction)
+        step = _divide(size, _dot(direction, image))
+        solution, residual = solution + step * direction, residual - step * image
+        preconditioned = precondition(residual)
+        size, previous = _dot(residual, preconditioned), size
+        direction = preconditioned + _divide(size, previous) * direction
+    return solution
+
+
+class _Point(NamedTuple):
+    theta: Tensor
+    loss: Tensor
+    gradient: Tensor
+    total: Tensor
+    smooth_gradient: Tensor
+
+    @classmethod
+    def at(cls, objective: Objective, penalty: Penalty, theta: Tensor) -> _Point:
+        loss, gradient = objective(theta)
+        offset = theta - penalty.centre
+        total = loss + 0.5 * (penalty.ridge * offset.square()).sum(-1)
+        if penalty.l1 is not None:
+            total = total + (penalty.l1 * theta.abs()).sum(-1)
+        return cls(theta, loss, gradient, total, gradient + penalty.ridge * offset)
+
+    def steepest(self, penalty: Penalty) -> tuple[Tensor, Tensor]:
+        """The smallest subgradient, and which parameters may move."""
+        gradient, active = self.smooth_gradient, penalty.free.expand_as(self.theta)
+        if penalty.l1 is not None:
+            at_zero = gradient - gradient.clamp(-penalty.l1, penalty.l1)
+            gradient = torch.where(self.theta == 0, at_zero, gradient + penalty.l1 * self.theta.sign())
+            active = active & ((self.theta != 0) | (gradient != 0) | (penalty.l1 == 0))
+        return gradient * active, active
+
+
+def _quasi_newton(
+    gradient: Tensor, active: Tensor, history: deque[tuple[Tensor, Tensor]], precondition: Preconditioner
+) -> Tensor:
+    """The two-loop recursion, confined to the active parameters."""
+    pairs = list(history) if active.all() else [(step * active, change * active) for step, change in history]
+    inverses = [_divide(torch.ones(()), _dot(step, change)) for step, change in pairs]
+    shares = []
+    for (step, change), inverse in zip(reversed(pairs), reversed(inverses), strict=True):
+        shares.append(inverse * _dot(step, gradient))
+        gradient = gradient.addcmul(shares[-1], change, value=-1)
+    direction = precondition(gradient) * active
+    if pairs:
+        step, change = pairs[-1]
+        scale = _divide(_dot(step, change), _dot(change, precondition(change)))
+        direction *= torch.where(scale > 0, scale, 1)
+    for (step, change), inverse, share in zip(pairs, inverses, reversed(shares), strict=True):
+        direction = direction.addcmul(share - inverse * _dot(change, direction), step)
+    return direction
+
+
+def _line_search(
+    objective: Objective, penalty: Penalty, point: _Point, direction: Tensor, steepest: Tensor
+) -> tuple[_Point, Tensor]:
+    """Halve each problem's step until it gains. One that never does stays put."""
+    for _ in range(_MOST_HALVINGS):
+        theta = point.theta + direction
+        if penalty.l1 is not None:
+            theta = torch.where((theta * point.theta < 0) & (penalty.l1 > 0), 0, theta)
+        trial, step = _Point.at(objective, penalty, theta), theta - point.theta
+        slope = _dot(step, steepest)[:, 0]
+        # Near the optimum the gain drowns in the loss's rounding, but the slopes at both ends still show it.
+        by_slopes = slope + 0.5 * _dot(step, trial.smooth_gradient - point.smooth_gradient)[:, 0]
+        gain = trial.total - point.total
+        found = torch.where(gain.abs() <= 1e-7 * point.total.abs(), by_slopes, gain) <= 1e-4 * slope.clamp(max=0)
+        if found.all():
+            return trial, found
+        direction = torch.where(found[:, None], direction, direction / 2)
+    return _Point.at(objective, penalty, torch.where(found[:, None], theta, point.theta)), found
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)
+
+
+def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return torch.where(denominator > 0, numerator / denominator, 0)

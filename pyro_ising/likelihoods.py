@@ -1,0 +1,79 @@
+"""The four meanings of `Ising.log_prob`."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias, get_args
+
+import torch
+from torch import Tensor
+
+from pyro_ising import exact
+from pyro_ising.batching import Batch
+from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.polynomial import evaluate
+from pyro_ising.pseudolikelihood import log_pseudolikelihood
+from pyro_ising.sampling import glauber
+from pyro_ising.sampling.glauber import Persistent
+from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.sampling.traceable import under_transform
+from pyro_ising.sites import refuse_misuse
+
+Likelihood: TypeAlias = Literal["pseudo", "exact", "unnormalized", "estimated"]
+LIKELIHOODS: tuple[Likelihood, ...] = get_args(Likelihood)
+
+
+def log_likelihood(
+    likelihood: Likelihood,
+    graph: Hypergraph,
+    coupling: Tensor,
+    field: Tensor,
+    spins: Tensor,
+    sampler: Sampler,
+) -> Tensor:
+    refuse_misuse(likelihood)
+    if likelihood == "pseudo":
+        return log_pseudolikelihood(graph, coupling, field, spins)
+    if likelihood == "unnormalized" and torch.is_grad_enabled() and (coupling.requires_grad or field.requires_grad):
+        raise ValueError(
+            'likelihood="unnormalized" leaves out log Z, so its gradient in coupling or field would be wrong. '
+            'Detach them, or learn them with likelihood="exact" or "estimated".'
+        )
+    if likelihood == "unnormalized":
+        # An infinite field is a constraint: it adds nothing where it is met.
+        excess = torch.where(field.isinf(), field, 0)
+        return evaluate(graph, coupling, torch.where(field.isinf(), 0, field), spins) + _violation(excess, spins)
+
+    dtype = spins.dtype
+    if likelihood == "exact":
+        # The weight and log Z are large and nearly cancel.
+        coupling, field, spins = coupling.double(), field.double(), spins.double()
+    bounded = exact.bounded_field(graph, coupling, field)
+    if likelihood == "exact":
+        batch = Batch(graph, coupling, bounded)
+        normaliser = batch.per_set(exact.log_partition(batch.model))
+    else:
+        assert isinstance(sampler, Persistent)
+        normaliser = _chains_log_weight(graph, coupling, bounded, spins, sampler)
+    return (evaluate(graph, coupling, bounded, spins) - normaliser + _violation(field - bounded, spins)).to(dtype)
+
+
+def _violation(excess: Tensor, spins: Tensor) -> Tensor:
+    """What spins lose by opposing the part of a field beyond what already fixes them."""
+    return 2 * (excess * spins).clamp(max=0).sum(-1)
+
+
+def _chains_log_weight(graph: Hypergraph, coupling: Tensor, field: Tensor, spins: Tensor, chains: Persistent) -> Tensor:
+    """The chains' mean log weight, whose gradient estimates that of log Z."""
+    if under_transform():
+        raise TypeError('likelihood="estimated" keeps state, which jit, torch.compile and torch.func can\'t follow.')
+    batch = Batch(graph, coupling, field)
+    model = batch.model.detach()
+    if any(ours > 1 and theirs > 1 for ours, theirs in zip(batch.shape[::-1], spins.shape[-2::-1], strict=False)):
+        # Each row has parameters of its own, and the next minibatch has other rows: no chain can persist.
+        batch = Batch(graph, coupling, field, spins.shape[:-1])
+        start = batch.flatten(spins.detach()).char()
+        copies = -(-chains.chains // (batch.sets * batch.draws))
+        states = glauber.run(model.to(torch.float32), start.repeat(1, copies, 1), chains.sweeps)
+    else:
+        states = chains.advance(model)
+    return batch.per_set(batch.model.log_weight(states).mean(1))

@@ -1,0 +1,1 @@
+"""Drawing spins: the samplers that users choose from, and the methods behind the default one."""

@@ -1,0 +1,85 @@
+"""Run an ensemble in doubling windows until it passes the diagnostics, then draw from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from pyro_ising.parameters import Parameters
+from pyro_ising.sampling.diagnostics import MOST_SPREAD, observe
+from pyro_ising.sampling.ensemble import Ensemble, opposed_starts
+from pyro_ising.sampling.sampler import Outcome, Report
+
+# A budget covers finding equilibrium and this many draws. Further draws cost in proportion.
+BUDGETED_DRAWS = 1024
+
+_FIRST_WINDOW = 32
+_AUTOCORRELATION_TIMES_PER_DRAW = 6
+_BRANCHED_SPINS = 2**26
+
+
+@dataclass
+class Budget:
+    """Work left, in nanoseconds of a nominal core. It never reads a clock, so seeded runs repeat."""
+
+    nanoseconds: float
+    findings: list[str] = field(default_factory=list)  # what each method saw before it gave up
+
+
+def diagnosed(kind: type[Ensemble], model: Parameters, count: int, budget: Budget) -> Iterator[Outcome]:
+    """Yield draws for the sets that pass, as they do."""
+    sets = torch.arange(model.num_sets, device=model.device)
+    # Many sets make do with fewer replicas each. The starts come in groups of eight.
+    replicas = min(kind.wanted_replicas, 8 * max(512 // model.num_sets, 1))
+    ensemble = kind.start(model, opposed_starts(model, replicas))
+    budgeted = min(count, math.ceil(BUDGETED_DRAWS / model.num_sets))
+    window, finding = _FIRST_WINDOW, "was over budget from the start"
+    while True:
+        # What it would cost if this window only just passed.
+        drawing = _gap(MOST_SPREAD, window) * ensemble.step_nanoseconds(budgeted)
+        observing = window * ensemble.step_nanoseconds(replicas)
+        if observing + drawing > budget.nanoseconds:
+            break
+        budget.nanoseconds -= observing
+        if window == _FIRST_WINDOW:
+            ensemble.advance(window)
+        ensemble.adapt()
+        verdict = observe(ensemble, window)
+        passed = verdict.passed
+        if passed.any():
+            gap = _gap(float(verdict.spread[passed].max()), window)
+            reason = f"{verdict.describe(passed)} from {replicas} opposed starts; {gap} steps between draws"
+            report = Report(str(ensemble), "diagnosed", reason, tuple(sets[passed].tolist()))
+            yield Outcome(_draw(ensemble, passed, count, gap), report)
+        if passed.all():
+            return
+        finding = f"gave {verdict.describe(~passed)} over {window} steps"
+        # At best, spread falls in proportion to the window.
+        hopeful = ~passed & (verdict.spread.clamp(max=1) * window <= MOST_SPREAD * kind.longest_window)
+        window *= 2
+        if not hopeful.any() or window > kind.longest_window:
+            break
+        ensemble, sets = ensemble.select(hopeful), sets[hopeful]
+    budget.findings.append(f"{ensemble} {finding}")
+
+
+def _gap(spread: float, window: int) -> int:
+    """Steps between draws. The spread between replicas is the autocorrelation time over the window."""
+    return max(math.ceil(_AUTOCORRELATION_TIMES_PER_DRAW * spread * window), 4)
+
+
+def _draw(ensemble: Ensemble, sets: Tensor, count: int, gap: int) -> Tensor:
+    """Branch the replicas to fill the lanes, and take a draw from each branch after every gap."""
+    spins_per_branch = int(sets.sum()) * ensemble.spins[0, 0].numel()
+    rounds = math.ceil(count / max(min(_BRANCHED_SPINS // spins_per_branch, BUDGETED_DRAWS), 1))
+    parents = torch.randperm(ensemble.spins.shape[1], device=sets.device)
+    branches = ensemble.select(sets, parents[torch.arange(math.ceil(count / rounds)) % len(parents)])
+    draws = []
+    for _ in range(rounds):
+        branches.advance(gap)
+        draws.append(branches.draws().clone())
+    return torch.cat(draws, 1)[:, :count]

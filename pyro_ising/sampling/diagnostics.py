@@ -1,0 +1,75 @@
+"""Judge from replicas with opposed starts whether an ensemble has reached equilibrium."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_ising.sampling import kernels
+from pyro_ising.sampling.ensemble import Ensemble
+
+# The share of an observable's variance that may lie between replicas. It amounts to R-hat ≤ 1.054, and to ten
+# effective draws from each replica.
+MOST_SPREAD = 0.1
+RECORDS = 64
+_MOST_DRIFT = 4.5  # standard errors between the two halves of a window
+
+
+class Verdict(NamedTuple):
+    """For each set, the worst figures over all observables."""
+
+    spread: Tensor
+    drift: Tensor
+    circulated: Tensor
+    replicas: int
+
+    @property
+    def passed(self) -> Tensor:
+        return (self.spread <= MOST_SPREAD) & (self.drift <= _MOST_DRIFT) & self.circulated
+
+    def describe(self, sets: Tensor) -> str:
+        spread, drift = float(self.spread[sets].max()), float(self.drift[sets].max())
+        r_hat = f"{(1 - spread) ** -0.5:.2f}" if spread < 0.99 else "above 10"
+        figures = f"R-hat {r_hat}, effective sample size {self.replicas / max(spread, 1 / RECORDS):.0f}"
+        if drift > _MOST_DRIFT:
+            figures += ", still drifting"
+        if not self.circulated[sets].all():
+            figures += ", too few states crossing the ladder"
+        return figures
+
+
+def observe(ensemble: Ensemble, window: int) -> Verdict:
+    """Advance by `window` steps, watching every spin, the energy, the magnetisation and an overlap.
+
+    Moves that reverse all spins make each look mixed, so each is also watched relative to the sign of the
+    state's overlap with a reference.
+    """
+    model, records = ensemble.model, min(window, RECORDS)
+    reference = ensemble.draws()[:, -1].float()
+    directions = torch.stack([reference, torch.ones_like(reference)], -1)
+    totals = torch.zeros(2, *ensemble.draws().shape, dtype=torch.int8, device=model.device)
+    summaries = []
+    for _ in range(records):
+        ensemble.advance(window // records)
+        spins = ensemble.draws()
+        projections = spins.float() @ directions
+        totals[0] += spins
+        totals[1] += spins * (1 - 2 * (projections[..., :1] < 0).char())
+        energy = kernels.interaction(model, spins)
+        summaries.append(torch.cat([energy[..., None], projections, projections.abs()], -1))
+
+    means = totals.float() / records
+    spin_spread = _ratio(means.var(2), 1 - means.mean(2).square()).amax((0, 2))
+    series = torch.stack(summaries)
+    summary_spread = _ratio(series.mean(0).var(1), series.var((0, 2))).amax(-1)
+    change = series[records // 2 :].mean(0) - series[: records // 2].mean(0)
+    replicas = change.shape[1]
+    drift = _ratio(change.mean(1).square() * replicas, change.var(1)).sqrt().amax(-1)
+    return Verdict(spin_spread.maximum(summary_spread), drift, ensemble.has_circulated(), replicas)
+
+
+def _ratio(variance: Tensor, total: Tensor) -> Tensor:
+    # An observable that is the same in every record of every replica has nothing to object to.
+    return (variance / total.clamp(min=1e-9)).float()

@@ -1,0 +1,56 @@
+"""Heat-bath sweeps behind one contract, with an implementation per device.
+
+Spins are int8 of shape `(sets, chains, nodes)`, and parameters are float32 without gradients.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from torch import Tensor
+
+from pyro_ising.parameters import Parameters
+from pyro_ising.sampling.kernels import numba_kernel, torch_kernel
+
+
+class Kernel(Protocol):
+    def sweep(
+        self,
+        model: Parameters,
+        spins: Tensor,
+        seeds: Tensor,
+        sweeps: int,
+        scale: Tensor | None,
+        bounding: bool,
+    ) -> Tensor:
+        """New spins after that many sweeps, each of which updates the colour classes in turn.
+
+        Args:
+            seeds: int64 `(sets, chains)`. A chain's noise is a function of its seed alone: see `noise`.
+            scale: float32 `(sets, chains)`, a non-negative factor on each chain's couplings.
+            bounding: Allow 0 for an unknown spin. A spin comes out known only if it is the same for every
+                way of filling in the unknown ones.
+        """
+
+    def interaction(self, model: Parameters, spins: Tensor) -> Tensor:
+        """`Σ_t coupling[t]·Π_{v∈t} x_v` for each chain, as float64."""
+
+
+def kernel_for(spins: Tensor) -> Kernel:
+    return numba_kernel if spins.is_cpu else torch_kernel
+
+
+def sweep(
+    model: Parameters,
+    spins: Tensor,
+    seeds: Tensor,
+    sweeps: int,
+    *,
+    scale: Tensor | None = None,
+    bounding: bool = False,
+) -> Tensor:
+    return kernel_for(spins).sweep(model, spins, seeds, sweeps, scale, bounding)
+
+
+def interaction(model: Parameters, spins: Tensor) -> Tensor:
+    return kernel_for(spins).interaction(model, spins)

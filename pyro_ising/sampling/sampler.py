@@ -1,0 +1,57 @@
+"""What a sampler is, and what it says about its draws."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from pyro_ising.parameters import Parameters
+
+Guarantee: TypeAlias = Literal["exact", "certified", "diagnosed", "unchecked"]
+GUARANTEES: tuple[Guarantee, ...] = ("exact", "certified", "diagnosed", "unchecked")
+
+
+class MixingError(RuntimeError):
+    """No method reached equilibrium within the budget. The message says what was seen and what to do."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """How some of a call's draws were made.
+
+    Attributes:
+        method: The method's name.
+        guarantee: `"exact"`; `"certified"`, within a stated total variation distance; `"diagnosed"`, having
+            passed convergence diagnostics; or `"unchecked"`.
+        reason: Why the method was sound here, with its figures.
+        sets: The parameter sets that it served, as flat indices into the parameters' batch shape.
+    """
+
+    method: str
+    guarantee: Guarantee
+    reason: str
+    sets: tuple[int, ...]
+
+    def __str__(self) -> str:
+        served = f" for {len(self.sets)} parameter sets" if len(self.sets) > 1 else ""
+        return f"{self.guarantee}: {self.method}{served} ({self.reason})"
+
+
+class Outcome(NamedTuple):
+    """Draws `(len(report.sets), count, nodes)` for the sets that a method could serve."""
+
+    spins: Tensor
+    report: Report
+
+
+class Sampler(ABC):
+    @abstractmethod
+    def draw(self, model: Parameters, count: int) -> tuple[Tensor, list[Report]]:
+        """int8 spins `(sets, count, nodes)`, and how they were made."""
+
+
+def indices_of(chosen: Tensor) -> tuple[int, ...]:
+    return tuple(chosen.nonzero()[:, 0].tolist())

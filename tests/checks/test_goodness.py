@@ -1,0 +1,121 @@
+import networkx as nx
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pyro_ising import (
+    Ising,
+    Multilinear,
+    TableStatistic,
+    Topology,
+    TwoSample,
+    fit,
+    goodness_of_fit,
+    models,
+    neighbor_correlation,
+    rejected_by_mple,
+)
+from tests.reference import assert_mean, assert_rate, exact_draws, frustrated
+
+LATTICE = Topology.grid(16, 16)
+
+
+def assert_calibrated(tests):
+    """The data sit among the null as one of its own."""
+    assert_mean(torch.stack([(test.observed - test.null.mean(0)) ** 2 / test.null.var(0) for test in tests]), 1)
+    assert_rate(sum(test.p_value <= 0.2 for test in tests), len(tests), 0.2)
+
+
+def test_a_single_network_is_calibrated_where_the_plug_in_test_is_not():
+    statistic = neighbor_correlation(LATTICE, 2, center="fitted")
+    fits = [(x, fit(x, LATTICE, tied=True)) for x in Ising(LATTICE, 0.2, 0.1).sample((200,))]
+    assert_calibrated([goodness_of_fit(*pair, statistic, replicates=299) for pair in fits])
+    with pytest.raises(AssertionError):
+        assert_calibrated([goodness_of_fit(*pair, statistic, replicates=299, method="plug_in") for pair in fits])
+
+
+@pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
+def test_a_small_network_whose_fits_often_land_in_the_ordered_phase_keeps_its_level():
+    club = Topology.from_networkx(nx.karate_club_graph())
+    statistic = neighbor_correlation(club, 2)
+    tests = [goodness_of_fit(x, fit(x, club, tied=True), statistic) for x in Ising(club, 0.15).sample((150,))]
+    assert_rate(sum(test.p_value <= 0.05 for test in tests), 150, 0.05)
+
+
+def test_a_table_with_many_parameters_is_calibrated():
+    truth = Ising(Topology.complete(6), 0.1 + 0.1 * torch.randn(15), 0.3)
+    statistic = Multilinear(Topology.complete(6, order=3))
+    assert_calibrated([goodness_of_fit(x, fit(x), statistic, replicates=99) for x in exact_draws(truth, 150, 300)])
+
+
+def test_several_statistics_share_the_replicates():
+    spins = Ising(LATTICE, 0.2).sample()
+    several = {
+        "total": lambda x: x.sum(-1),
+        "corners": lambda x: x[..., [0, -1]],
+        "twice": TableStatistic(lambda x: 2 * x.sum((-2, -1))),
+    }
+    test = goodness_of_fit(spins, Ising(LATTICE, 0.2), several)
+    assert test.names == ("total", "corners[0]", "corners[1]", "twice")
+    assert_close(test.null[:, 3], 2 * test.null[:, 0])
+
+
+def test_the_papers_departure_is_rejected_where_the_mple_sees_nothing():
+    spins = models.persuaded_grid(40, 40, 0.1)
+    fitted = fit(spins, Topology.grid(40, 40), tied=True, field=False)
+    statistic = neighbor_correlation(Topology.grid(40, 40), 2)
+    test = goodness_of_fit(spins, fitted, statistic)
+    assert test.p_value == pytest.approx(0.002)
+    assert "rejected at the 5% level: the statistic is higher" in str(test)
+    assert rejected_by_mple(
+        fitted.refit(torch.stack([spins, models.persuaded_grid(40, 40, 0.6)])), 0.4407
+    ).tolist() == [False, True]
+
+
+def test_missing_triplets_are_found_and_then_explained():
+    truth = Ising(Topology(4, [(0, 1), (2, 3), (0, 1, 2)]), 0.3)
+    data = exact_draws(truth, 1000)
+
+    def triplets(x):
+        return torch.stack([x[..., :3].prod(-1), x[..., 1:].prod(-1)], -1)
+
+    test = goodness_of_fit(data, fit(data), triplets)
+    assert test.null.shape == (999, 2)
+    assert test.p_value[0] < 0.01
+    assert goodness_of_fit(data, fit(data, truth.topology), triplets).p_value.min() > 0.01
+
+
+def test_a_known_model_gives_the_exact_tail():
+    test = goodness_of_fit(torch.ones(3), Ising(Topology(3, []), 0.0), lambda x: x.sum(-1), replicates=9999)
+    assert_rate(round(float(test.p_value) * 5000) - 1, 9999, 1 / 8)
+
+
+def test_weights_stand_for_repeated_rows():
+    data, counts = exact_draws(frustrated(scale=0.2), 100), torch.randint(1, 4, (100,))
+    repeated = data.repeat_interleave(counts, 0)
+    tests = []
+    for table, fitted in [(data, fit(data, weights=counts)), (repeated, fit(repeated))]:
+        torch.manual_seed(1)
+        tests.append(goodness_of_fit(table, fitted, lambda x: x.prod(-1), replicates=99))
+    assert_close(tests[0].null, tests[1].null, atol=1e-4, rtol=0)
+
+
+def test_row_covariates_reach_the_replicates():
+    z = torch.randn(300, 1)
+    data = Ising(Topology.complete(3), 0.1, z).sample()
+    tracking = TableStatistic(lambda table: (table * z).mean((-2, -1)))
+    assert goodness_of_fit(data, fit(data), tracking).p_value < 0.01
+    assert goodness_of_fit(data, fit(data, covariates=z), tracking).p_value > 0.01
+
+
+def test_two_networks_can_be_compared():
+    pair = models.persuaded_grid(16, 16, 0.2, (2,))
+    assert goodness_of_fit(pair, fit(pair, LATTICE, tied=True), TwoSample(LATTICE.within(2))).p_value < 0.05
+
+
+@pytest.mark.parametrize(
+    ("statistic", "message"), [(lambda x: x.sum(), "last axis only"), (lambda x: x.sum(-1) / 0, "NaN")]
+)
+def test_a_bad_statistic_is_named(statistic, message):
+    with pytest.raises(ValueError, match=message):
+        goodness_of_fit(torch.ones(256), Ising(LATTICE, 0.1), statistic)

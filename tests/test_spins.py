@@ -1,0 +1,92 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from torch.testing import assert_close
+
+from pyro_ising import Topology, as_spins, read_spins
+
+BITS = np.array([[1, 0, 1, 0], [0, 0, 1, 1], [1, 0, 1, 0]])
+SPINS = torch.tensor(2.0 * BITS - 1, dtype=torch.float32)
+FRAME = pd.DataFrame(BITS, columns=list("abcd"))
+
+CODINGS = {
+    "spins": SPINS,
+    "int8": SPINS.char(),
+    "bits": torch.tensor(BITS),
+    "bool tensor": torch.tensor(BITS).bool(),
+    "uint8": BITS.astype(np.uint8),
+    "reversed view": BITS[::-1].copy()[::-1],
+    "lists": BITS.tolist(),
+    "sparse": sparse.csr_array(BITS),
+    "frame": FRAME,
+    "bool frame": FRAME.astype(bool),
+    "nullable": FRAME.astype("Int64"),
+    "nullable bool": FRAME.astype("boolean"),
+    "categorical": FRAME.astype("category"),
+    "mixed dtypes": FRAME.astype({"a": bool, "b": float, "c": "Int8"}),
+    "words": FRAME.map(lambda bit: " YES" if bit else "no "),
+    "truth words": FRAME.map(lambda bit: "True" if bit else "FALSE"),
+    "digits as text": FRAME.astype(str),
+}
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_every_coding_gives_the_same_spins(coding):
+    assert_close(as_spins(CODINGS[coding]), SPINS)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [[1, None], [0, 1]],
+        np.array([[1, np.nan], [0, 1]], np.float32),
+        np.ma.masked_equal([[1, 9], [0, 1]], 9),
+        pd.DataFrame([[1, pd.NA], [0, 1]], dtype="Int64"),
+        pd.DataFrame([["yes", " "], ["no", "Yes"]]),
+    ],
+)
+def test_missing_cells_are_nan(data):
+    assert_close(as_spins(data), torch.tensor([[1, torch.nan], [-1, 1]]), equal_nan=True)
+
+
+def test_double_precision_is_kept():
+    assert as_spins(SPINS.double()).dtype == as_spins(BITS.astype(float)).dtype == torch.float64
+
+
+def test_labels_are_matched_by_name():
+    topology = Topology(list("cadb"), [])
+    assert_close(as_spins(FRAME, topology), SPINS[:, [2, 0, 3, 1]])
+    assert_close(as_spins(FRAME.iloc[1], topology), SPINS[1, [2, 0, 3, 1]])
+    assert_close(as_spins(pd.DataFrame(BITS), topology), SPINS)
+    assert_close(as_spins(pd.DataFrame(BITS), Topology([2, 0, 3, 1], [])), SPINS[:, [2, 0, 3, 1]])
+    assert read_spins(FRAME, topology).labels == topology.nodes
+
+
+def test_positive_settles_other_codings():
+    table = read_spins(2 - FRAME, positive=1)
+    assert_close(table.values, SPINS)
+    assert table.coding == (2, 1)
+    assert_close(as_spins(FRAME.map(["Never", "Often"].__getitem__), positive="often"), SPINS)
+
+
+@pytest.mark.parametrize(
+    ("data", "topology", "error", "message"),
+    [
+        (FRAME + 1, None, ValueError, "values 1, 2.*positive=2"),
+        (FRAME.assign(id=[7, 8, 9]), None, ValueError, "column 'id' has 7, 8, 9"),
+        (FRAME.assign(b=[-1, 0, 1]), None, ValueError, "column 'b' has -1, 0, 1"),
+        (FRAME.map(["no", "yes"].__getitem__).assign(c="maybe"), None, ValueError, "column 'c' has 'maybe'"),
+        (FRAME, Topology(list("abce"), []), ValueError, "lacks the nodes 'e' and has 'd'"),
+        (pd.DataFrame(BITS), Topology([1, 2, 3, 4], []), ValueError, "lacks the nodes 4"),
+        (BITS.T, Topology(4, []), ValueError, r"shape \(4, 3\).*4 nodes"),
+        (FRAME.set_axis(list("aabc"), axis=1), None, ValueError, "repeats 'a'"),
+        ([[1, 0], [1]], None, ValueError, "different lengths"),
+        (np.empty((0, 3)), None, ValueError, "some rows"),
+        ("answers.csv", None, TypeError, "pandas"),
+    ],
+)
+def test_bad_tables_are_named(data, topology, error, message):
+    with pytest.raises(error, match=message):
+        as_spins(data, topology)
