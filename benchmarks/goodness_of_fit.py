@@ -1,0 +1,33 @@
+"""The level, power and cost of `goodness_of_fit` on the open 40×40 grid."""
+
+import statistics
+import sys
+
+import torch
+
+from benchmarks.common import show, timed
+from pyro_ising import Ising, Topology, fit, goodness_of_fit, models, neighbor_correlation
+
+LATTICE = Topology.grid(40, 40)
+STATISTIC = neighbor_correlation(LATTICE, distance=2)
+
+
+def run_test(spins):
+    return goodness_of_fit(spins, fit(spins, LATTICE, tied=True, field=False), STATISTIC)
+
+
+def rejections(name, networks):
+    tests, seconds = zip(*(timed(lambda spins=spins: run_test(spins)) for spins in networks), strict=True)
+    return {
+        "data": name,
+        "rejected": statistics.fmean(bool(test.p_value <= 0.05) for test in tests),
+        "median seconds": statistics.median(seconds),
+    }
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
+    cases = {f"Ising, θ = {theta}": Ising(LATTICE, theta).sample((runs,)) for theta in (0.0, 0.1, 0.2, 0.3)}
+    cases["departure, τ = 0.04"] = models.persuaded_grid(40, 40, 0.04, (runs,))
+    show(f"Share rejected at 5%, {runs} runs each", [rejections(*case) for case in cases.items()])
