@@ -15,6 +15,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# adelie needs NumPy 1, so the peers have an environment of their own.
+benchmark-%: .venv-peers/.installed
+	.venv-peers/bin/python -m benchmarks.$* $(ARGS)
+
+.venv-peers/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable ".[benchmarks]"
+	touch $@
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"

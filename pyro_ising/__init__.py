@@ -13,7 +13,12 @@ from pyro_ising.checks.concentration import (
 from pyro_ising.checks.goodness import GoodnessOfFit, goodness_of_fit, rejected_by_mple
 from pyro_ising.checks.statistics import Multilinear, TableStatistic, TwoSample, neighbor_correlation
 from pyro_ising.distribution import Ising
+from pyro_ising.learning.decimation import decimate
 from pyro_ising.learning.fitting import fit
+from pyro_ising.learning.interactions import find_interactions, triplet_errors
+from pyro_ising.learning.lasso import lasso
+from pyro_ising.learning.path import Path
+from pyro_ising.learning.recovery import Recovery, recovery, roc
 from pyro_ising.learning.result import Fit, FitWarning
 from pyro_ising.results import BestState, Draws, LogPartition
 from pyro_ising.sampling.glauber import Glauber, Persistent
@@ -36,7 +41,9 @@ __all__ = [
     "LogPartition",
     "MixingError",
     "Multilinear",
+    "Path",
     "Persistent",
+    "Recovery",
     "Report",
     "Spins",
     "TableStatistic",
@@ -44,14 +51,20 @@ __all__ = [
     "TwoSample",
     "as_spins",
     "concentration_radius",
+    "decimate",
     "dobrushin_margin",
+    "find_interactions",
     "fit",
     "goodness_of_fit",
+    "lasso",
     "least_radius",
     "mixing_time",
     "models",
     "neighbor_correlation",
     "read_spins",
+    "recovery",
     "rejected_by_mple",
+    "roc",
     "tail_bound",
+    "triplet_errors",
 ]

@@ -133,6 +133,19 @@ class Hypergraph:
         renumbered = np.cumsum(keep) - 1
         return Hypergraph(int(keep.sum()), selected.offsets, renumbered[selected.members]), terms
 
+    def positions_of(self, other: Hypergraph) -> Indices:
+        """Where each of the other graph's terms stands among these, which must hold it with its nodes in order."""
+        positions = np.empty(other.num_terms, np.int64)
+        own = {block.order: block for block in self._cpu_blocks}
+        for order, terms, members in other.blocks():
+            keys, wanted = (
+                np.ascontiguousarray(part.numpy().T).view(f"V{8 * order}")[:, 0]
+                for part in (own[order].members, members)
+            )
+            ranking = np.argsort(keys)
+            positions[terms] = own[order].terms[ranking[np.searchsorted(keys, wanted, sorter=ranking)]]
+        return positions
+
     def count_members(self, marked: NDArray[np.bool_]) -> Indices:
         """How many marked nodes each term holds."""
         return np.bincount(self.member_terms[marked[self.members]], minlength=self.num_terms)

@@ -25,4 +25,4 @@ def residuals(fields: Tensor, spins: Tensor) -> Tensor:
 
 def curvatures(fields: Tensor) -> Tensor:
     """Minus its second derivative."""
-    return fields.cosh().square().reciprocal()
+    return 1 - fields.tanh().square()

@@ -56,13 +56,13 @@ class GoodnessOfFit:
         observed, p_values = self.observed.flatten(), self.p_value.flatten()
         for index in p_values.argsort(stable=True)[:_MOST_PRINTED].sort().values.tolist():
             lines.append(
-                f"{self.names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
-                f"(95% range), p = {p_values[index]:.3g}."
+                f"{self.names[index]} is {observed[index]:.6g}; the model expects "
+                f"{low[index]:.6g} to {high[index]:.6g} (95% range), p = {p_values[index]:.3g}."
             )
         rejected = int((p_values <= _LEVEL).sum())
         if len(p_values) > 1:
             lines.append(
-                f"{rejected} of {len(p_values)} are rejected at the 5% level, where chance would give "
+                f"{rejected} of {len(p_values)} are rejected at the 5% level. Chance would give "
                 f"{_LEVEL * len(p_values):.2g}."
             )
         elif rejected:
@@ -143,26 +143,14 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
 
 
 def _read(data: Data, fitted: Fit | Ising, weights: Data) -> tuple[Ising, Dataset]:
-    if isinstance(fitted, Ising):
-        model, observed = fitted, read_dataset(data, fitted.topology, weights=weights)
-    elif isinstance(fitted, Fit):
-        model, observed = fitted.model, fitted.read(data, weights)
-        if (
-            weights is None
-            and observed.spins.shape == fitted.data.spins.shape
-            and (observed.spins == fitted.data.spins).all()
-        ):
-            observed = fitted.data
-    else:
+    if isinstance(fitted, Fit):
+        return fitted.model, fitted.read_one(data, weights)
+    if not isinstance(fitted, Ising):
         raise TypeError(f"fitted must be a Fit or an Ising, got {type(fitted).__name__}.")
-    is_batch = (
-        bool(fitted.data.batch_shape)
-        if isinstance(fitted, Fit)
-        else model.batch_shape not in ((), observed.spins.shape[1:2])
-    )
-    if is_batch or len(observed.spins) > 1:
+    observed = read_dataset(data, fitted.topology, weights=weights)
+    if len(observed.spins) > 1 or fitted.batch_shape not in ((), observed.spins.shape[1:2]):
         raise ValueError(
-            f"A test takes one model and one data set, but the model has batch shape {tuple(model.batch_shape)} "
-            f"and there are {len(observed.spins)} data sets. Loop over the batch."
+            f"A test takes one data set and one model, or one for each row, but got {len(observed.spins)} data sets "
+            f"and a model of batch shape {tuple(fitted.batch_shape)}. Loop over the batch."
         )
-    return model, observed
+    return fitted, observed

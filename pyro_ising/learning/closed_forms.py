@@ -23,7 +23,7 @@ def invert_covariance(pseudo: PseudoLikelihood, method: str) -> Estimate:
         raise ValueError(f"method={method!r} is limited to {MAX_NODES:,} nodes, got {graph.num_nodes:,}.")
     theta, penalty = starting_point(design, data)
     size, spins = data.size[:, None], data.spins.double()
-    mean = data.mean() * design.has_intercept
+    mean = data.mean * design.has_intercept
     centred = (spins - mean[:, None]) * data.weights.sqrt()[..., None]
     covariance = centred.mT @ centred / size[..., None]
     # Where the covariance is singular, one more observation of independent spins makes it invertible.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ class Dataset:
     def varies_by_row(self) -> bool:
         return self.covariates is not None and len(self.covariates.values) > 1
 
+    @cached_property
     def mean(self) -> Tensor:
         """Each spin's mean, `(data sets, nodes)`."""
         return (self.weights[:, None] @ self.spins.double())[:, 0] / self.size[:, None]

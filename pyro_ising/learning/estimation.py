@@ -36,7 +36,7 @@ def starting_point(design: Design, data: Dataset) -> tuple[Tensor, Penalty]:
     A constant column says nothing about its couplings, which stay at zero, and its field stays where half an
     observation of the other value puts it.
     """
-    mean, size, count = data.mean(), data.size[:, None], design.num_couplings
+    mean, size, count = data.mean, data.size[:, None], design.num_couplings
     theta = mean.new_zeros(len(mean), design.size)
     free = torch.ones_like(theta, dtype=torch.bool)
     if design.has_intercept:
@@ -60,7 +60,7 @@ def field_scales(design: Design) -> Tensor:
 
 
 def constant_nodes(data: Dataset) -> Tensor:
-    return data.mean().abs() > 1 - 1e-12
+    return data.mean.abs() > 1 - 1e-12
 
 
 def maximise(pseudo: PseudoLikelihood, start: Tensor | None = None, objective: Objective | None = None) -> Estimate:
@@ -91,7 +91,7 @@ def empty_cells(pseudo: PseudoLikelihood) -> Tensor:
     if not (design.has_intercept and design.per_node and blocks and blocks[0].order == 2):
         return empty
     size, (_, terms, members) = data.size[:, None], blocks[0]
-    first, second = (data.mean() * size)[:, members].unbind(1)
+    first, second = (data.mean * size)[:, members].unbind(1)
     both = pseudo.statistics()[:, terms]
     smallest = torch.minimum(size + both - (first + second).abs(), size - both - (first - second).abs()) / 4
     lightest = data.weights.where(data.weights > 0, torch.inf).amin(-1, keepdim=True)

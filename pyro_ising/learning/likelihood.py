@@ -18,7 +18,7 @@ from pyro_ising.progress import progress
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
 
-_MOST_ROUNDS = 50
+_MOST_ROUNDS = 100
 _LONGEST_STEP = 1.0  # in a local field
 _LEAST_EFFECTIVE_SHARE = 0.15  # of the draws, for a reweighting to be trusted
 _MOST_SPINS = 2**26
@@ -68,18 +68,21 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_dra
     A full step is one that the draws could be reweighted all the way for. That many in a row end the climb.
     """
     theta, penalty, target = start.theta, Penalty(start.ridge, start.free), pseudo.statistics()[0]
-    scales = field_scales(pseudo.design)
+    scales, step, longest = field_scales(pseudo.design), torch.zeros_like(theta), _LONGEST_STEP
     settled: list[Tensor] = []
     for _ in progress(range(_MOST_ROUNDS), "Maximising the likelihood"):
         reweighted = _Reweighting(pseudo, theta[0], sampler, least_draws)
         current = Likelihood(pseudo, reweighted.log_z, torch.zeros_like(target))(theta)[1][0]
+        # Draws from one phase can't show that a step will tip the model into another, so an overshoot shortens it.
+        overshot = not settled and (step * (target - current)).sum() < 0
+        longest = float((step.abs() * scales).max()) / 2 if overshot else min(1.5 * longest, _LONGEST_STEP)
         # Aim only part of the way while the draws can't stand in for the model there.
         for reach in (0.5**halvings for halvings in range(24)):
             likelihood = Likelihood(pseudo, reweighted.log_z, current + reach * (target - current))
             anchored = penalty._replace(centre=(1 - reach * start.separated) * theta)
             moved = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta
-            # Draws that all agree reweight evenly however far the step goes.
-            is_near = ((moved - theta).abs() * scales).max() < _LONGEST_STEP
+            step = moved - theta
+            is_near = (step.abs() * scales).max() < longest
             if is_near and reweighted.effective_share(moved[0]) > _LEAST_EFFECTIVE_SHARE:
                 break
         theta, settled = moved, [*settled, moved] if reach == 1 else []

@@ -33,37 +33,42 @@ class Logistic:
         self.dtype = parts[0][0].spins.dtype
         self.parts = [(regression, weights.to(self.dtype)[..., None]) for regression, weights in parts]
         self.size = size
+        self._theta: Tensor | None = None
+        self._evaluation: tuple[Tensor, Tensor] | None = None
         # A gain of t nats per parameter is a move of sqrt(t) standard errors.
         self.tolerance = max(size, 1) * (1e-12 if self.dtype == torch.float64 else 1e-6)
 
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        loss, gradient = theta.new_zeros(()), theta.new_zeros(())
-        for regression, weights, fields in self._fields(theta):
-            by_row = log_conditionals(fields, regression.spins).sum(-1, keepdim=True) * weights
-            loss = loss - by_row.sum((-2, -1), dtype=torch.float64)
-            gradient = gradient - regression.transpose(residuals(fields, regression.spins).mul_(weights)).double()
-        return loss, gradient
+        parts = self.fields(theta)
+        if self._evaluation is None:
+            loss, gradient = theta.new_zeros(()), theta.new_zeros(())
+            for regression, weights, fields in parts:
+                by_row = log_conditionals(fields, regression.spins).sum(-1, keepdim=True) * weights
+                loss = loss - by_row.sum((-2, -1), dtype=torch.float64)
+                gradient = gradient - regression.transpose(residuals(fields, regression.spins).mul_(weights)).double()
+            self._evaluation = loss, gradient
+        return self._evaluation
 
     def curvature(self, theta: Tensor) -> Tensor:
         total = theta.new_zeros(len(self.parts[0][0].spins), self.size, self.size)
-        for regression, weights, fields in self._fields(theta):
+        for regression, weights, fields in self.fields(theta):
             regression.add_gram(curvatures(fields).mul_(weights), total)
         return total
 
     def node_curvatures(self, theta: Tensor) -> Tensor:
         """The curvature in each node's local field, summed over the rows."""
-        sums = [(curvatures(fields) * weights).sum(-2) for _, weights, fields in self._fields(theta)]
+        sums = [(curvatures(fields) * weights).sum(-2) for _, weights, fields in self.fields(theta)]
         return torch.stack(sums).sum(0).double()
 
     def row_scores(self, theta: Tensor) -> Iterator[Tensor]:
         """Blocks `(batch, rows, size)` whose squares sum to the scores' covariance."""
-        for regression, weights, fields in self._fields(theta):
+        for regression, weights, fields in self.fields(theta):
             yield regression.transpose_by_row(residuals(fields, regression.spins).mul_(weights.sqrt()))
 
     def random_scores(self, theta: Tensor, count: int) -> Tensor:
         """For one data set, `count` draws with the scores' covariance: sums of its rows' scores with random signs."""
         total = theta.new_zeros(count, self.size)
-        for regression, weights, fields in self._fields(theta):
+        for regression, weights, fields in self.fields(theta):
             values = residuals(fields, regression.spins).mul_(weights.sqrt())
             for row in total:
                 row += regression.transpose(values * (2 * torch.randint_like(weights, 2) - 1))[0]
@@ -75,7 +80,7 @@ class Logistic:
         precondition = self.preconditioner(theta, ridge, free, exact)
         if exact:
             return precondition(targets * free) * free
-        bends = [(regression, curvatures(fields) * weights) for regression, weights, fields in self._fields(theta)]
+        bends = [(regression, curvatures(fields) * weights) for regression, weights, fields in self.fields(theta)]
 
         def product(direction: Tensor) -> Tensor:
             parts = [part.transpose(bend * part.fields(direction.to(self.dtype))) for part, bend in bends]
@@ -89,20 +94,21 @@ class Logistic:
     def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
         return from_curvature(self.curvature(theta), ridge, active)
 
-    def _fields(self, theta: Tensor) -> Iterator[tuple[Regression, Tensor, Tensor]]:
-        theta = theta.to(self.dtype)
-        for regression, weights in self.parts:
-            yield regression, weights, regression.fields(theta)
+    def fields(self, theta: Tensor) -> list[tuple[Regression, Tensor, Tensor]]:
+        """Each part, with its weights and its local fields. The last point's are kept, as it is often asked again."""
+        if self._theta is None or not torch.equal(theta, self._theta):
+            self._fields = [(part, weights, part.fields(theta.to(self.dtype))) for part, weights in self.parts]
+            self._theta, self._evaluation = theta.clone(), None
+        return self._fields
 
 
 class PseudoLikelihood(Logistic):
     """The objective for a design and a batch of data sets."""
 
-    def __init__(self, design: Design, data: Dataset) -> None:
+    def __init__(self, design: Design, data: Dataset, dtype: torch.dtype | None = None) -> None:
         self.design, self.data = design, data
-        graph, (batch, rows, num_nodes) = design.graph, data.spins.shape
-        large = not design.tied and rows * (num_nodes + len(graph.members)) > _SINGLE_PRECISION_WORK
-        spins = data.spins.to(torch.float32 if large else torch.float64)
+        batch, rows, num_nodes = data.spins.shape
+        spins = data.spins.to(dtype or working_dtype(design, data))
         step = min(max(2**23 // (batch * num_nodes), 1), 4096)
         pieces = [slice(first, first + step) for first in range(0, rows, step)]
         parts = [(regression_of(design.with_rows(piece), spins[:, piece]), data.weights[:, piece]) for piece in pieces]
@@ -129,6 +135,11 @@ class PseudoLikelihood(Logistic):
                 first + weights.shape[1],
             )
         return self.design.counted_once(total)
+
+
+def working_dtype(design: Design, data: Dataset) -> torch.dtype:
+    work = data.spins.shape[1] * (design.graph.num_nodes + len(design.graph.members))
+    return torch.float32 if work > _SINGLE_PRECISION_WORK and not design.tied else torch.float64
 
 
 def _curvature_cost(design: Design, batch: int, rows: int) -> float:

@@ -53,7 +53,7 @@ def from_moments(
     graph, count = design.graph, design.num_couplings
     ridge = ridge.expand(*ridge.shape[:-1], design.size)
     centres = design.has_intercept and design.per_node
-    mean = data.mean() if centres else node_curvatures.new_zeros(node_curvatures.shape)
+    mean = data.mean if centres else node_curvatures.new_zeros(node_curvatures.shape)
     node_curvatures = node_curvatures + 1e-3
     per_feature = node_curvatures if design.per_node else node_curvatures.sum(-1, keepdim=True)
     diagonal = ridge + torch.cat(

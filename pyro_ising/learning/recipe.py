@@ -25,6 +25,15 @@ class Result(NamedTuple):
     estimate: Estimate
     path: Path | None = None
 
+    def without_zeros(self) -> Result:
+        """For one data set, the same fit on only the terms whose coupling isn't zero."""
+        kept = self.estimate.theta[0] != 0
+        kept[self.design.num_couplings :] = True
+        graph = self.design.graph.select_terms(kept[: self.design.num_couplings].nonzero()[:, 0].cpu().numpy())
+        theta, ridge, free, separated = (part[:, kept] for part in self.estimate[:4])
+        estimate = Estimate(theta, ridge, free, separated, self.estimate.converged)
+        return Result(self.design.with_graph(graph), estimate, self.path)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(ABC):
@@ -38,6 +47,10 @@ class Recipe(ABC):
     @abstractmethod
     def __str__(self) -> str:
         """The estimator's name, for a summary."""
+
+    def finish_path(self, path: Path, design: Design, data: Dataset, theta: Tensor) -> Path:
+        """Add any steps that only a reader of the path needs."""
+        return path
 
     def deviations(self, design: Design, data: Dataset, estimate: Estimate) -> Tensor:
         """The covariance of one data set's estimate, in the form that `uncertainty` describes."""

@@ -36,7 +36,7 @@ class Regression(Protocol):
 
 
 class FeatureRegression:
-    """Few parameters, so that the features `(batch, size, rows · nodes)` can be written out."""
+    """Few parameters, so that the features `(batch or 1, size, rows · nodes)` can be written out."""
 
     def __init__(self, spins: Tensor, features: Tensor) -> None:
         self.spins, self.features = spins, features
@@ -50,10 +50,10 @@ class FeatureRegression:
         return cls(spins, features.flatten(2))
 
     def fields(self, theta: Tensor) -> Tensor:
-        return (theta[:, None] @ self.features).view(-1, *self.spins.shape[1:])
+        return torch.einsum("bs,bsc->bc", theta, self.features).view(-1, *self.spins.shape[1:])
 
     def transpose(self, values: Tensor) -> Tensor:
-        return (values.flatten(1)[:, None] @ self.features.mT)[:, 0]
+        return torch.einsum("bc,bsc->bs", values.flatten(1), self.features)
 
     def transpose_by_row(self, values: Tensor) -> Tensor:
         return (torch.unflatten(self.features, 2, values.shape[1:]) * values[:, None]).sum(-1).mT

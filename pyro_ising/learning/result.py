@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,7 +14,8 @@ from torch import Tensor
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset, read_dataset
 from pyro_ising.learning.estimation import Estimate, constant_nodes
-from pyro_ising.learning.recipe import Recipe
+from pyro_ising.learning.path import Path
+from pyro_ising.learning.recipe import Recipe, Result
 from pyro_ising.learning.uncertainty import standard_errors
 from pyro_ising.spins import Data
 from pyro_ising.topology import Label, Term
@@ -41,7 +42,6 @@ class Fit:
 
     Attributes:
         model: The fitted `Ising`. After selection its topology holds only the kept terms.
-        path: For `decimate` and `lasso`, the models passed through.
         coding: The data's values that were read as −1 and +1.
 
     Example:
@@ -53,15 +53,21 @@ class Fit:
 
     # The solver takes gradients of its own, whatever mode the caller is in.
     @torch.inference_mode(False)
-    def __init__(self, recipe: Recipe, data: Dataset) -> None:
+    def __init__(self, recipe: Recipe, data: Dataset, run: Callable[[Dataset], Result] | None = None) -> None:
         self.recipe, self.data, self.coding = recipe, data, data.coding
-        self.design, self.estimate, self.path = recipe.run(data)
+        self.design, self.estimate, self._path = (run or recipe.run)(data)
         theta = self.estimate.theta
         coupling, field = (
             self._shaped(self.design.coupling(theta)[:, None]),
             self._shaped(self.design.field(theta)),
         )
         self.model = Ising(data.topology.with_graph(self.design.graph), coupling, field)
+
+    @cached_property
+    def path(self) -> Path | None:
+        """The models that `decimate` or the joint `lasso` passed through on one data set."""
+        with torch.inference_mode(False):
+            return self._path and self.recipe.finish_path(self._path, self.design, self.data, self.estimate.theta)
 
     @property
     def converged(self) -> bool | Tensor:
@@ -146,6 +152,17 @@ class Fit:
                 "Pass covariates for the new rows."
             )
         return replace(dataset, covariates=own.covariates)
+
+    def read_one(self, data: Data, weights: Data = None) -> Dataset:
+        """One data set to examine a single fit with. The fit's own data keep their weights."""
+        dataset, own = self.read(data, weights), self.data
+        if own.batch_shape or len(dataset.spins) > 1:
+            raise ValueError(
+                f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "
+                f"has {tuple(dataset.batch_shape)}. Loop over the batch."
+            )
+        is_own = weights is None and dataset.spins.shape == own.spins.shape and bool((dataset.spins == own.spins).all())
+        return own if is_own else dataset
 
     def summary(self) -> pd.DataFrame:
         """Each free parameter's estimate and standard error, in rows such as `"coupling[a, b]"`."""

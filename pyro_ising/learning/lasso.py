@@ -1,0 +1,149 @@
+"""The lasso: a Laplace prior on the couplings, whose mode has exact zeros, fitted over a path of penalties."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate, starting_point
+from pyro_ising.learning.nodewise import NodewiseLasso
+from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.path import Path, Step
+from pyro_ising.learning.penalties import descend, extended_bic, falling_penalties
+from pyro_ising.learning.recipe import Result, Selection
+from pyro_ising.learning.result import Fit
+from pyro_ising.learning.solver import Penalty, Solution, minimise
+from pyro_ising.spins import Data
+from pyro_ising.topology import TopologyLike
+from pyro_ising.validation import require_choice, require_count
+
+# The path ends once the criterion has been above its best for this many penalties.
+_PATIENCE = 3
+_PENALTIES = 41  # ten to a decade
+
+
+def lasso(
+    data: Data,
+    topology: TopologyLike | None = None,
+    *,
+    rule: Literal["and", "or"] | None = None,
+    criterion: Literal["ebic", "cv"] = "ebic",
+    gamma: float = 0.25,
+    folds: int = 5,
+    penalty: float | None = None,
+    field: bool = True,
+    covariates: Data = None,
+    weights: Data = None,
+    positive: Hashable = None,
+) -> Fit:
+    """Maximise the log pseudo-likelihood per row less `penalty · Σ|coupling|`.
+
+    The couplings are shrunk towards zero, and the penalty that fits best lets some false terms in. To recover a
+    network, prefer `decimate`.
+
+    Args:
+        topology: The candidates, of any order. By default, all pairs.
+        rule: By default all nodes are fitted jointly. `"and"` or `"or"` fits each node apart with a penalty of its
+            own, and keeps a term if all, or any, of its nodes do. `"and"` reproduces R's IsingFit.
+        criterion: How the penalty is chosen: by extended BIC, or by cross-validation.
+        gamma: How much the extended BIC charges for the number of candidates. 0 is the plain BIC.
+        folds: The number of folds in cross-validation.
+        penalty: A fixed penalty, in place of the criterion.
+
+    The other arguments are those of `fit`.
+
+    Example:
+        >>> data = Ising(Topology.grid(1, 4), 0.5).sample((1000,))
+        >>> lasso(data, penalty=0.3).model.topology.terms
+        ((0, 1), (1, 2), (2, 3))
+    """
+    require_choice("rule", rule, (None, "and", "or"))
+    require_choice("criterion", criterion, ("ebic", "cv"))
+    if not 0 <= gamma < math.inf or not (penalty is None or 0 < penalty < math.inf):
+        raise ValueError(f"gamma can't be negative and penalty must be positive, got {gamma!r} and {penalty!r}.")
+    if rule is not None and (criterion == "cv" or penalty is not None):
+        raise ValueError(f"rule={rule!r} chooses each node's penalty by extended BIC. Leave out criterion and penalty.")
+    dataset = read_dataset(data, topology, weights=weights, covariates=covariates, positive=positive)
+    recipe: Selection
+    if rule is None:
+        used_folds = require_count("folds", folds, minimum=2) if criterion == "cv" else None
+        recipe = JointLasso(gamma=gamma, folds=used_folds, penalty=penalty, field=field, positive=positive)
+    else:
+        recipe = NodewiseLasso(gamma=gamma, rule=rule, field=field, positive=positive)
+    return Fit(recipe, dataset).warned()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointLasso(Selection):
+    gamma: float
+    folds: int | None
+    penalty: float | None
+
+    def select(self, design: Design, data: Dataset) -> Result:
+        pseudo, count = PseudoLikelihood(design, data), design.num_couplings
+        start, base = starting_point(design, data)
+        unit = data.size[:, None] * (torch.arange(design.size, device=start.device) < count)
+        empty = minimise(pseudo, start, base._replace(free=base.free & (unit == 0)))
+        penalties = falling_penalties(empty, unit, base.free, _PENALTIES)
+        if self.penalty is not None:
+            penalties = torch.cat([penalties[penalties[:, 0] > self.penalty], penalties.new_full((1, 1), self.penalty)])
+        held_out = None if self.folds is None else _HeldOut(design, data, self.folds, empty.theta, penalties, unit)
+        steps: list[Step] = []
+        scores: list[float] = []
+        for solution in descend(pseudo, empty.theta, base, unit, penalties):
+            terms = solution.theta[0, :count].nonzero()[:, 0]
+            steps.append(Step(terms, solution.theta[0, terms], -float(solution.loss)))
+            scores.append(held_out.next_loss() if held_out else self._extended_bic(design, data, solution, len(terms)))
+            if self.penalty is not None or scores[-1] <= min(scores):
+                best, chosen = solution, len(steps) - 1
+            elif len(steps) > chosen + _PATIENCE:
+                break
+        # The path only had to be good enough to choose from.
+        best = minimise(pseudo, best.theta, base._replace(l1=penalties[chosen] * unit))
+        path = Path(data.topology, tuple(steps), chosen, penalties[: len(steps), 0], torch.tensor(scores))
+        estimate = Estimate(best.theta, base.ridge, base.free, torch.zeros_like(base.free), best.converged)
+        return Result(design, estimate, path).without_zeros()
+
+    def _extended_bic(self, design: Design, data: Dataset, solution: Solution, kept: int) -> float:
+        # The pseudo-likelihood counts each pair twice, and so is halved.
+        return float(extended_bic(solution.loss / 2, kept, data.size, design.num_couplings, self.gamma))
+
+    def __str__(self) -> str:
+        return "the lasso"
+
+
+class _HeldOut:
+    """The path on all the folds' training sets at once, in step with the main one."""
+
+    def __init__(
+        self, design: Design, data: Dataset, folds: int, start: Tensor, penalties: Tensor, unit: Tensor
+    ) -> None:
+        shares = _split_counts(data.weights[0], folds)
+        if (shares.sum(1) == 0).any():
+            raise ValueError(f"folds is {folds}, but data has only {float(data.size):g} observations.")
+        spins = data.spins.expand(folds, -1, -1)
+        training = replace(data, spins=spins, weights=data.weights - shares)
+        self._testing = PseudoLikelihood(design, replace(data, spins=spins, weights=shares))
+        independent, base = starting_point(design, training)
+        scaled = unit * (training.size / data.size)[:, None]
+        start = start.where(base.free, independent)
+        self._path = descend(PseudoLikelihood(design, training), start, Penalty(*base), scaled, penalties)
+
+    def next_loss(self) -> float:
+        return float(self._testing(next(self._path).theta)[0].sum())
+
+
+def _split_counts(weights: Tensor, folds: int) -> Tensor:
+    """Each row's weight `(folds, rows)` in each fold. Its observations are dealt out one by one, at random."""
+    counts = weights.ceil().long()
+    rows = torch.repeat_interleave(counts)
+    dealt = torch.randperm(len(rows), device=rows.device) % folds
+    shares = (weights / counts.clamp(min=1))[rows]
+    return weights.new_zeros(folds, len(weights)).index_put((dealt, rows), shares, accumulate=True)

@@ -1,0 +1,50 @@
+"""Drop terms on the quadratic approximation of a fit, which tells how the others would move without a refit."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.learning import evidence
+from pyro_ising.learning.candidates import Candidates
+
+# Terms this near zero go first, before any evidence is weighed.
+_NEGLIGIBLE = 1.0
+
+
+def supported_terms(graph: Hypergraph, coupling: Tensor, inverse: Tensor, candidates: Candidates) -> Tensor:
+    """Which terms are left when all have the evidence on their side. `inverse` is that of the curvature."""
+    kept = torch.ones_like(coupling, dtype=torch.bool)
+    while len(coupling):
+        # The pseudo-likelihood counts a term once for each of its nodes. The sandwich would correct for that more
+        # finely, but it collapses where a spin is almost never against its neighbours.
+        errors = (inverse.diagonal() * torch.as_tensor(graph.orders).to(inverse)).sqrt()
+        strength = coupling.abs() / errors
+        failing = strength < _NEGLIGIBLE
+        if failing.sum() < 0.1 * len(failing):
+            failing |= evidence.log_odds(graph, coupling, errors, candidates) <= 0
+        if not failing.any():
+            break
+        stays = ~_first_to_go(graph, strength, failing)
+        crossed = inverse[~stays][:, stays]
+        shifts = torch.linalg.solve(inverse[~stays][:, ~stays], crossed).T
+        coupling, inverse = coupling[stays] - shifts @ coupling[~stays], inverse[stays][:, stays] - shifts @ crossed
+        graph = graph.select_terms(stays.nonzero()[:, 0].cpu().numpy())
+        kept[kept.clone()] = stays
+    return kept
+
+
+def _first_to_go(graph: Hypergraph, strength: Tensor, failing: Tensor) -> Tensor:
+    """The failing terms that are in the weaker half of those at each of their nodes.
+
+    Terms that share a node may be hiding each other, so they can't all go at once.
+    """
+    entries = np.flatnonzero(failing.cpu().numpy()[graph.member_terms])
+    nodes, terms = graph.members[entries], graph.member_terms[entries]
+    ranking = np.lexsort((terms, strength.cpu().numpy()[terms], nodes))
+    nodes, terms = nodes[ranking], terms[ranking]
+    rank = np.arange(len(nodes)) - np.searchsorted(nodes, nodes)
+    spared = terms[2 * rank >= np.bincount(nodes)[nodes]]
+    return failing.index_fill(0, torch.as_tensor(spared, device=failing.device), False)
