@@ -2,11 +2,13 @@
 
 import statistics
 import sys
+import warnings
 
+import networkx as nx
 import torch
 
 from benchmarks.common import show, timed
-from pyro_ising import Ising, Topology, fit, goodness_of_fit, models, neighbor_correlation
+from pyro_ising import FitWarning, Ising, Topology, fit, goodness_of_fit, models, neighbor_correlation
 
 LATTICE = Topology.grid(40, 40)
 STATISTIC = neighbor_correlation(LATTICE, distance=2)
@@ -14,6 +16,20 @@ STATISTIC = neighbor_correlation(LATTICE, distance=2)
 
 def run_test(spins):
     return goodness_of_fit(spins, fit(spins, LATTICE, tied=True, field=False), STATISTIC)
+
+
+def small_networks(runs):
+    """With the field fitted too. Here the fit often lands in another phase than the truth."""
+    club, square = Topology.from_networkx(nx.karate_club_graph()), Topology.grid(10, 10)
+    for name, ising in {"karate club, θ = 0.15": Ising(club, 0.15), "10×10 grid, θ = 0.3": Ising(square, 0.3)}.items():
+        statistic = neighbor_correlation(ising.topology, distance=2)
+        fits = [(spins, fit(spins, ising.topology, tied=True)) for spins in ising.sample((runs,))]
+        yield {"data": name} | {
+            method: statistics.fmean(
+                bool(goodness_of_fit(*pair, statistic, method=method).p_value <= 0.05) for pair in fits
+            )
+            for method in ("calibrated", "plug_in")
+        }
 
 
 def rejections(name, networks):
@@ -31,3 +47,5 @@ if __name__ == "__main__":
     cases = {f"Ising, θ = {theta}": Ising(LATTICE, theta).sample((runs,)) for theta in (0.0, 0.1, 0.2, 0.3)}
     cases["departure, τ = 0.04"] = models.persuaded_grid(40, 40, 0.04, (runs,))
     show(f"Share rejected at 5%, {runs} runs each", [rejections(*case) for case in cases.items()])
+    warnings.simplefilter("ignore", FitWarning)
+    show(f"True models rejected at 5% on small networks, {runs} runs each", small_networks(runs))

@@ -34,7 +34,10 @@ def node_by_node(regress, data, threads):
     table = data.double().numpy()
 
     def row(node):
-        return np.insert(regress(np.asfortranarray(np.delete(table, node, 1)), (table[:, node] + 1) / 2), node, 0) / 2
+        return (
+            np.insert(regress(table.compress(np.arange(table.shape[1]) != node, 1), (table[:, node] + 1) / 2), node, 0)
+            / 2
+        )
 
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         matrix = np.stack(list(pool.map(row, range(table.shape[1]))))
@@ -50,6 +53,7 @@ def scikit_learn(predictors, target):
 def adelie_path(predictors, target):
     import adelie
 
+    predictors = np.asfortranarray(predictors)
     state = adelie.grpnet(predictors, adelie.glm.binomial(target), lmda_path_size=20, progress_bar=False, n_threads=1)
     slopes = state.betas.toarray()
     logits = predictors @ slopes.T + state.intercepts

@@ -194,7 +194,7 @@ class Ising(TorchDistribution):
         return Chain(self._batch(shape, given, spins.shape[:-1]), spins)
 
     def log_partition(self, stderr: float = 0.1) -> LogPartition:
-        """log Z: exact and differentiable within reach, and otherwise annealed until its error is under `stderr`.
+        """log Z: exact within reach, and otherwise annealed until its error is under `stderr`. It has gradients.
 
         Example:
             >>> Ising(Topology.grid(1, 2), 1.0).log_partition()
@@ -207,7 +207,7 @@ class Ising(TorchDistribution):
             value = exact.log_partition(batch.model)
             error = torch.zeros_like(value)
         else:
-            value, error = annealing.estimate_log_partition(batch.model.detach(), self._auto, stderr)
+            value, error = annealing.estimate_log_partition(batch.model, self._auto, stderr)
         return LogPartition(self._per_set(batch, value), self._per_set(batch, error))
 
     def marginals(self, given: Given = None, *, draws: int = 4096) -> Tensor:

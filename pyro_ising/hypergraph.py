@@ -34,7 +34,8 @@ class Hypergraph:
     """Term `t` joins the nodes `members[offsets[t] : offsets[t + 1]]`. Never modified once built."""
 
     def __init__(self, num_nodes: int, offsets: Indices, members: Indices) -> None:
-        protect_forked_children()
+        if not torch.compiler.is_compiling():
+            protect_forked_children()
         self.num_nodes = num_nodes
         self.num_terms = len(offsets) - 1
         self.offsets = offsets

@@ -46,7 +46,6 @@ class Calibration:
         self.model = self._design.model(self._anchor.theta[0])
         self._observed = self._summarise(objective)
         self._summaries: list[Tensor] = []
-        self._crossed: list[Tensor] = []
         self._kept: list[Dataset] = []
 
     def add(self, batch: Dataset, by_row: Tensor) -> None:
@@ -55,11 +54,14 @@ class Calibration:
         self._summaries.append(self._summarise(objective) - self._observed)
         if not self._is_large:
             return
-        if not self._crossed:
+        if not self._kept:
             self._centre = by_row.mean(0)
+            self._crossed = by_row.new_zeros(2, by_row.shape[-1], self._design.size)
         # Rows are independent, so pairing each only with itself gives the covariance with far less noise.
-        columns = (by_row - self._centre).expand(-1, batch.spins.shape[1], -1).unbind(-1)
-        self._crossed.append(torch.stack([objective.statistics(column) for column in columns], 1).float())
+        done = sum(summary.shape[1] for summary in self._summaries[:-1])
+        halves = torch.arange(done, done + len(by_row), device=by_row.device) % 2
+        for position, column in enumerate((by_row - self._centre).expand(-1, batch.spins.shape[1], -1).unbind(-1)):
+            self._crossed[:, position].index_add_(0, halves, objective.statistics(column))
         if sum(kept.spins.numel() for kept in self._kept) < _CURVATURE_SPINS:
             self._kept.append(batch)
 
@@ -71,10 +73,10 @@ class Calibration:
             is_sufficient = conditional.std(0) < 1e-3 * values.std(0)
             return torch.where(is_sufficient, _partial_out(values, scores, sufficient), conditional)
         # Each half of the replicates is projected on a direction learnt from the other, and so not from itself.
-        crossed, odd = torch.cat(self._crossed), torch.arange(len(values), device=values.device) % 2 == 1
-        directions = self._solve(torch.cat([crossed[odd].mean(0), crossed[~odd].mean(0)]).double()).chunk(2)
+        odd = torch.arange(len(values), device=values.device) % 2 == 1
+        directions = self._solve(self._crossed.flatten(0, 1)).chunk(2)
         projections = [
-            torch.where(odd[:, None], part @ directions[1].T, part @ directions[0].T)
+            torch.where(odd[:, None], part @ directions[0].T, part @ directions[1].T)
             for part in (scores, sufficient - sufficient.mean(0))
         ]
         columns = zip(*(part.split(1, 1) for part in (values, *projections)), strict=True)

@@ -113,7 +113,7 @@ def goodness_of_fit(
         calibration = Calibration(fitted, observed, replicates, sampler)
         source = calibration.model
     values = []
-    for batch in simulate(source, observed, replicates, sampler):
+    for batch in simulate(source, observed, replicates, sampler, len(battery.names)):
         by_row = battery(batch.spins)
         values.append(by_row.mean(1))
         if calibration is not None:

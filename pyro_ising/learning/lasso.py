@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -26,6 +26,8 @@ from pyro_ising.validation import require_choice, require_count
 
 # The path ends once the criterion has been above its best for this many penalties.
 _PATIENCE = 3
+# Of the loss that shrinkage causes. On a quadratic, this is the loss with half the penalty.
+_SHRINKAGE_CHARGED = 0.25
 _PENALTIES = 41  # ten to a decade
 
 
@@ -45,8 +47,7 @@ def lasso(
 ) -> Fit:
     """Maximise the log pseudo-likelihood per row less `penalty · Σ|coupling|`.
 
-    The couplings are shrunk towards zero, and the penalty that fits best lets some false terms in. To recover a
-    network, prefer `decimate`.
+    The couplings are shrunk towards zero. To recover a network, `decimate` is usually more accurate.
 
     Args:
         topology: The candidates, of any order. By default, all pairs.
@@ -94,13 +95,17 @@ class JointLasso(Selection):
         penalties = falling_penalties(empty, unit, base.free, _PENALTIES)
         if self.penalty is not None:
             penalties = torch.cat([penalties[penalties[:, 0] > self.penalty], penalties.new_full((1, 1), self.penalty)])
-        held_out = None if self.folds is None else _HeldOut(design, data, self.folds, empty.theta, penalties, unit)
+        criterion: Callable[[Solution], float]
+        if self.folds is None:
+            criterion = _RefittedBic(pseudo, base, self.gamma)
+        else:
+            criterion = _HeldOut(design, data, self.folds, empty.theta, penalties, unit)
         steps: list[Step] = []
         scores: list[float] = []
         for solution in descend(pseudo, empty.theta, base, unit, penalties):
             terms = solution.theta[0, :count].nonzero()[:, 0]
             steps.append(Step(terms, solution.theta[0, terms], -float(solution.loss)))
-            scores.append(held_out.next_loss() if held_out else self._extended_bic(design, data, solution, len(terms)))
+            scores.append(criterion(solution))
             if self.penalty is not None or scores[-1] <= min(scores):
                 best, chosen = solution, len(steps) - 1
             elif len(steps) > chosen + _PATIENCE:
@@ -111,12 +116,33 @@ class JointLasso(Selection):
         estimate = Estimate(best.theta, base.ridge, base.free, torch.zeros_like(base.free), best.converged)
         return Result(design, estimate, path).without_zeros()
 
-    def _extended_bic(self, design: Design, data: Dataset, solution: Solution, kept: int) -> float:
-        # The pseudo-likelihood counts each pair twice, and so is halved.
-        return float(extended_bic(solution.loss / 2, kept, data.size, design.num_couplings, self.gamma))
-
     def __str__(self) -> str:
         return "the lasso"
+
+
+class _RefittedBic:
+    """The extended BIC of a solution's terms, with their shrinkage half undone.
+
+    Scoring the shrunken fit favours small penalties for shrinking less, and lets many false terms in. Scoring the
+    unpenalised refit takes no notice of shrinkage, and can return couplings a quarter of their size.
+    """
+
+    def __init__(self, pseudo: PseudoLikelihood, base: Penalty, gamma: float) -> None:
+        self._pseudo, self._base, self._gamma = pseudo, base, gamma
+        self._free: Tensor | None = None
+        self._refit: Solution | None = None
+
+    def __call__(self, solution: Solution) -> float:
+        pseudo, count = self._pseudo, self._pseudo.design.num_couplings
+        free = self._base.free.clone()
+        free[:, :count] = solution.theta[:, :count] != 0
+        if self._refit is None or self._free is None or not torch.equal(free, self._free):
+            start = solution.theta if self._refit is None else self._refit.theta.where(free, solution.theta)
+            slack = max(0.05 / pseudo.tolerance, 1)
+            self._free, self._refit = free, minimise(pseudo, start, self._base._replace(free=free), slack=slack)
+        loss = self._refit.loss.lerp(solution.loss, _SHRINKAGE_CHARGED)
+        # The pseudo-likelihood counts each pair twice, and so is halved.
+        return float(extended_bic(loss / 2, free[:, :count].sum(), pseudo.data.size, count, self._gamma))
 
 
 class _HeldOut:
@@ -134,9 +160,9 @@ class _HeldOut:
         independent, base = starting_point(design, training)
         scaled = unit * (training.size / data.size)[:, None]
         start = start.where(base.free, independent)
-        self._path = descend(PseudoLikelihood(design, training), start, Penalty(*base), scaled, penalties)
+        self._path = descend(PseudoLikelihood(design, training), start, base, scaled, penalties)
 
-    def next_loss(self) -> float:
+    def __call__(self, _: Solution) -> float:
         return float(self._testing(next(self._path).theta)[0].sum())
 
 

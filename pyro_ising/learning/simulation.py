@@ -14,7 +14,7 @@ from pyro_ising.progress import progress
 from pyro_ising.sampling.sampler import Sampler
 
 # Drawing has a fixed cost for each call, so it takes larger bites than the work on the draws does.
-_SPINS_PER_DRAW = 2**27
+_SPINS_PER_DRAW = 2**25
 _SPINS_PER_BATCH = 2**21
 
 
@@ -30,8 +30,11 @@ def one_row_each(data: Dataset) -> tuple[Dataset, Tensor]:
     return replace(data, spins=data.spins[:, origins], weights=weights, covariates=covariates), origins
 
 
-def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler) -> Iterator[Dataset]:
-    """Batches of data sets with the size and covariates of `like`. The model has one set, or one for each row."""
+def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler, width: int = 0) -> Iterator[Dataset]:
+    """Batches of data sets with the size and covariates of `like`. The model has one set, or one for each row.
+
+    `width` is how many values the caller will hold for each row, if that is more than its spins.
+    """
     template, origins = one_row_each(like)
     model, rows = model.select_sets(origins), len(origins)
     per_draw = max(_SPINS_PER_DRAW // (rows * model.num_nodes), 1)
@@ -39,5 +42,5 @@ def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler
         count = min(per_draw, replicates - done)
         drawn = sampler.draw(model, count * rows // model.num_sets)[0]
         tables = drawn.transpose(0, 1).reshape(count, rows, model.num_nodes)
-        for spins in tables.split(max(_SPINS_PER_BATCH // tables[0].numel(), 1)):
+        for spins in tables.split(max(_SPINS_PER_BATCH // (rows * max(model.num_nodes, width)), 1)):
             yield replace(template, spins=spins.to(like.spins.dtype), batch_shape=spins.shape[:1])

@@ -27,6 +27,7 @@ def estimate_log_partition(model: Parameters, sampler: Auto, stderr: float) -> t
     Chains cooled from independent spins can all miss a phase, and then agree on a wrong value. So others are
     heated from the sampler's draws, and Bennett's ratio joins the two: its error is small only if they overlap.
     """
+    tracked, model = model, model.detach()
     equilibrium, _ = sampler.draw(model, _CHAINS)
     independent = torch.logaddexp(model.field.double(), -model.field.double()).sum(-1).expand(model.num_sets)
     value, error = independent.clone(), torch.full_like(independent, math.inf)
@@ -52,6 +53,10 @@ def estimate_log_partition(model: Parameters, sampler: Auto, stderr: float) -> t
         rungs = min(2 * ladder.shape[1], _MOST_RUNGS)
         sweeps *= 2 * ladder.shape[1] // rungs
         sets, ladder = sets[going], respace(ladder, lengths(ladder, interaction), rungs)[going]
+    if tracked.coupling.requires_grad or tracked.field.requires_grad:
+        # This adds zero, with the derivatives of log Z as the draws estimate them.
+        weights = tracked.log_weight(equilibrium)
+        value = value + (weights - weights.detach()).exp().mean(1).log()
     return value, error
 
 

@@ -32,3 +32,10 @@ def test_both_humps_are_counted():
 def test_an_unreachable_error_is_refused():
     with pytest.raises(MixingError, match="larger stderr"):
         models.ferromagnet(32, 32, 0.2, sampler=Auto(effort=0.001)).log_partition(stderr=1e-4)
+
+
+def test_the_estimate_has_the_gradient_of_log_z():
+    one = frustrated(6)
+    coupling = one.coupling.expand(100, -1).clone().requires_grad_()
+    Ising(one.topology, coupling, one.field, sampler=Auto(exact=False)).log_partition().value.sum().backward()
+    assert_mean(coupling.grad, reference.law(one) @ reference.products(one.topology, reference.states(6)))

@@ -1,0 +1,25 @@
+"""Objects pickled by each released format open, whole. The fixtures are never regenerated."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_ising import Auto, Glauber
+
+
+def test_version_1():
+    saved = pickle.loads((Path(__file__).parent / "saved" / "version_1.pickle").read_bytes())
+    ising, expected = saved["ising"], saved["expected"]
+    assert ising.topology.terms == (("a", "b"), ("c", "b"), ("b", "c", "d"))
+    assert (ising.likelihood, ising.sampler, saved["glauber"]) == ("exact", Auto(effort=2), Glauber(7))
+    assert ising.log_weight(torch.ones(4)).item() == pytest.approx(0.9)
+    assert saved["persistent"].spins.shape == (1, 4, 4)
+    assert saved["statistic"].bind(ising)(ising.sample()).isfinite()
+    assert saved["test"].p_value == pytest.approx(expected["p_value"])
+    assert saved["fits"]["decimate"].path.num_terms[-1] == 0
+    for name, fitted in saved["fits"].items():
+        np.testing.assert_allclose(fitted.summary()[["estimate", "se"]], expected["estimates"][name], rtol=1e-5)
+        assert fitted.refit(ising.sample((300,))).converged
