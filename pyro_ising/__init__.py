@@ -1,8 +1,11 @@
 """The Ising model as a Pyro distribution: sampling, fitting, structure learning and model checks."""
 
 from pyro_ising import models
+from pyro_ising.bayes import priors
+from pyro_ising.bayes.calibration import calibrate
 from pyro_ising.bayes.hidden import HiddenSpinGuide
 from pyro_ising.chain import Chain
+from pyro_ising.checks import statistics
 from pyro_ising.checks.concentration import (
     concentration_radius,
     dobrushin_margin,
@@ -11,7 +14,8 @@ from pyro_ising.checks.concentration import (
     tail_bound,
 )
 from pyro_ising.checks.goodness import GoodnessOfFit, goodness_of_fit, rejected_by_mple
-from pyro_ising.checks.statistics import Multilinear, TableStatistic, TwoSample, neighbor_correlation
+from pyro_ising.checks.multilinear import Multilinear, TableStatistic, TwoSample, neighbor_correlation
+from pyro_ising.checks.predictive import PredictiveCheck, posterior_predictive
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.decimation import decimate
 from pyro_ising.learning.fitting import fit
@@ -43,6 +47,7 @@ __all__ = [
     "Multilinear",
     "Path",
     "Persistent",
+    "PredictiveCheck",
     "Recovery",
     "Report",
     "Spins",
@@ -50,6 +55,7 @@ __all__ = [
     "Topology",
     "TwoSample",
     "as_spins",
+    "calibrate",
     "concentration_radius",
     "decimate",
     "dobrushin_margin",
@@ -61,10 +67,13 @@ __all__ = [
     "mixing_time",
     "models",
     "neighbor_correlation",
+    "posterior_predictive",
+    "priors",
     "read_spins",
     "recovery",
     "rejected_by_mple",
     "roc",
+    "statistics",
     "tail_bound",
     "triplet_errors",
 ]

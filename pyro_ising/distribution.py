@@ -130,6 +130,11 @@ class Ising(TorchDistribution):
         """A view of shape `(*batch_shape, nodes)`."""
         return self._field.expand(*self.batch_shape, -1)
 
+    @property
+    def unexpanded_parameters(self) -> tuple[Tensor, Tensor]:
+        """The coupling and the field, each with only the batch axes that it was given with."""
+        return self._coupling, self._field
+
     def expand(self, batch_shape: Sequence[int], _instance: Ising | None = None) -> Ising:
         target = torch.Size(batch_shape)
         if broadcast_batches(distribution=self.batch_shape, expansion=target) != target:

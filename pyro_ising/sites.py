@@ -56,12 +56,16 @@ def refuse_misuse(likelihood: str) -> None:
             algorithms.append(module)
         frame = frame.f_back
     if likelihood == "estimated" and any(module.startswith("pyro.infer.mcmc") for module in algorithms):
-        raise ValueError(
-            'likelihood="estimated" has the right gradient but not the right value, so MCMC can\'t use it. '
-            'Use SVI, or likelihood="exact", or "pseudo" for observed spins, or "unnormalized" for fixed parameters.'
-        )
+        refuse_estimated()
     if likelihood == "pseudo" and algorithms and site is not None and not site["is_observed"]:
         refuse_latent_pseudolikelihood(site["name"])
+
+
+def refuse_estimated() -> NoReturn:
+    raise ValueError(
+        'likelihood="estimated" has the right gradient but not the right value, so MCMC and calibrate can\'t use it. '
+        'Use SVI, or likelihood="exact", or "pseudo" for observed spins, or "unnormalized" for fixed parameters.'
+    )
 
 
 def refuse_latent_pseudolikelihood(name: str) -> NoReturn:

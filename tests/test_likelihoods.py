@@ -106,5 +106,5 @@ def test_mcmc_refuses_the_estimated_likelihood(kernel):
         theta = pyro.sample("theta", dist.Normal(0.0, 1.0))
         pyro.sample("spins", Ising(PAIR, theta, likelihood="estimated", sampler=chains), obs=torch.ones(2))
 
-    with pytest.raises(ValueError, match="MCMC can't use it"):
+    with pytest.raises(ValueError, match="MCMC and calibrate can't use it"):
         infer.MCMC(kernel(model), 1, disable_progbar=True).run()

@@ -119,7 +119,7 @@ class HiddenSpinGuide:
             remaining = [sites for sites in zip(up, down, mixed, strict=True) if sites[2] is not hidden]
             evidence = sum(_evidence(sites, hidden["value"]) for sites in remaining)
         prior = hidden["fn"]
-        return hidden, Ising(prior.topology, prior._coupling.detach(), prior.field + evidence)
+        return hidden, Ising(prior.topology, prior.unexpanded_parameters[0].detach(), prior.field + evidence)
 
 
 class _SetSpins(Messenger):

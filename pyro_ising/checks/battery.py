@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pyro_ising.checks.statistics import Statistic, Statistics, TableStatistic, bind
+from pyro_ising.checks.multilinear import Statistic, Statistics, TableStatistic, bind
 from pyro_ising.distribution import Ising
 
 

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_ising.checks.statistics import Multilinear, TwoSample
+from pyro_ising.checks.multilinear import Multilinear, TwoSample
 from pyro_ising.distribution import Ising
 from pyro_ising.sampling import certified
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from pyro_ising.batching import Batch
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.calibration import Calibration
-from pyro_ising.checks.statistics import Statistics
+from pyro_ising.checks.multilinear import Statistics
+from pyro_ising.checks.ranking import reading, two_sided_p_value
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset, read_dataset
 from pyro_ising.learning.result import Fit
@@ -19,9 +20,6 @@ from pyro_ising.learning.simulation import one_row_each, simulate
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.spins import Data
 from pyro_ising.validation import require_choice, require_count
-
-_LEVEL = 0.05
-_MOST_PRINTED = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,34 +41,12 @@ class GoodnessOfFit:
     @property
     def p_value(self) -> Tensor:
         """Two-sided, and never below `2 / (replicates + 1)`."""
-        # Values that differ only by rounding are ties, and count on both sides.
-        rounding = 1e-6 * self.observed.abs() + 1e-9
-        tails = torch.stack([self.null >= self.observed - rounding, self.null <= self.observed + rounding]).sum(1)
-        return (2 * (tails.amin(0) + 1).to(self.null) / (len(self.null) + 1)).clamp(max=1)
+        return two_sided_p_value(self.observed, self.null)
 
     def __repr__(self) -> str:
         kind = "calibrated for the fitted parameters" if self.calibrated else "taking the parameters as known"
-        lines = [f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."]
-        null = self.null.reshape(len(self.null), -1)
-        low, high = null.quantile(null.new_tensor([_LEVEL / 2, 1 - _LEVEL / 2]), 0)
-        observed, p_values = self.observed.flatten(), self.p_value.flatten()
-        for index in p_values.argsort(stable=True)[:_MOST_PRINTED].sort().values.tolist():
-            lines.append(
-                f"{self.names[index]} is {observed[index]:.6g}; the model expects "
-                f"{low[index]:.6g} to {high[index]:.6g} (95% range), p = {p_values[index]:.3g}."
-            )
-        rejected = int((p_values <= _LEVEL).sum())
-        if len(p_values) > 1:
-            lines.append(
-                f"{rejected} of {len(p_values)} are rejected at the 5% level. Chance would give "
-                f"{_LEVEL * len(p_values):.2g}."
-            )
-        elif rejected:
-            side = "higher" if observed[0] > null.median() else "lower"
-            lines.append(f"The model is rejected at the 5% level: the statistic is {side} than it can explain.")
-        else:
-            lines.append("The model is not rejected at the 5% level: this statistic shows no misfit.")
-        return "\n".join(lines)
+        title = f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."
+        return f"{title}\n{reading(self.observed, self.null, self.names)}"
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.parameters import Parameters
 from pyro_ising.progress import progress
@@ -42,5 +43,22 @@ def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler
         count = min(per_draw, replicates - done)
         drawn = sampler.draw(model, count * rows // model.num_sets)[0]
         tables = drawn.transpose(0, 1).reshape(count, rows, model.num_nodes)
-        for spins in tables.split(max(_SPINS_PER_BATCH // (rows * max(model.num_nodes, width)), 1)):
+        for spins in _in_batches(tables, width):
             yield replace(template, spins=spins.to(like.spins.dtype), batch_shape=spins.shape[:1])
+
+
+def simulate_each(models: Ising, width: int = 0) -> Iterator[Tensor]:
+    """For models of batch shape `(data sets, rows)`, one data set each, a batch at a time."""
+    count, rows = models.batch_shape
+    per_draw = max(_SPINS_PER_DRAW // (rows * models.topology.num_nodes), 1)
+    for done in progress(range(0, count, per_draw), "Simulating"):
+        coupling, field = (
+            part if len(part) == 1 else part[done : done + per_draw] for part in models.unexpanded_parameters
+        )
+        part = Ising(models.topology, coupling, field, sampler=models.sampler)
+        yield from _in_batches(part.expand((min(per_draw, count - done), rows)).sample(), width)
+
+
+def _in_batches(tables: Tensor, width: int) -> tuple[Tensor, ...]:
+    _, rows, nodes = tables.shape
+    return torch.split(tables, max(_SPINS_PER_BATCH // (rows * max(nodes, width)), 1))

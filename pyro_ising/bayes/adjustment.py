@@ -1,0 +1,133 @@
+"""An affine map of one site's parameters, through which its pseudo-likelihood has the right curvature.
+
+With H the curvature and V the score's covariance, the estimate's covariance is H⁻¹VH⁻¹, where a posterior on the
+raw pseudo-likelihood has H⁻¹. Scoring the data at `centre + C·(parameters − centre)`, with CᵀHC = HV⁻¹H, mends that
+and keeps the function's shape (Ribatet, Cooley and Davison's curvature adjustment).
+
+The map acts on couplings and fields, within the directions that the model's latents can move them. So priors,
+however they are parameterised, are left alone.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_ising.distribution import Ising
+from pyro_ising.learning.dataset import read_dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
+from pyro_ising.learning.uncertainty import score_covariance
+from pyro_ising.polynomial import local_fields
+from pyro_ising.pseudolikelihood import curvatures, log_pseudolikelihood, residuals
+from pyro_ising.validation import shape_of
+
+# H and V come from rows simulated at the mode, which works with one observed row or fewer rows than parameters.
+_LEAST_ROWS = 1000
+_ROWS_PER_DIRECTION = 10
+_VALUES_PER_PASS = 2**22
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """Each tuple holds the coupling's part and then the field's. Their axes before the last match the data's."""
+
+    centre: tuple[Tensor, ...]
+    basis: tuple[Tensor, ...]  # (*centre.shape, directions), with orthonormal columns
+    stretch: Tensor  # C − I, in that basis
+
+    @classmethod
+    def at(cls, ising: Ising, jacobian: tuple[Tensor, ...], data: Tensor, weights: Tensor) -> Adjustment:
+        """For a site at its mode. `weights` counts each row of `data`, and has the site's whole batch shape."""
+        mode = tuple(part.detach().double() for part in padded_parameters(ising, weights.dim()))
+        flat = _orthonormal(torch.cat([part.flatten(0, -2) for part in jacobian]).double())
+        pieces = flat.split([part.numel() for part in mode])
+        basis = tuple(piece.view(*part.shape, flat.shape[1]) for piece, part in zip(pieces, mode, strict=True))
+        if not flat.shape[1]:
+            return cls(mode, basis, flat.new_zeros(0, 0))
+        curvature, covariance = _simulated_moments(ising, mode, basis, weights)
+
+        # Where no simulated spin ever moves, there is nothing to calibrate: the floor leaves those directions be.
+        floor = 1e-7 * curvature.diagonal().max().clamp(min=1e-9) * torch.eye(len(curvature)).to(curvature)
+        root = torch.linalg.cholesky(curvature + floor)
+        whiten = torch.linalg.inv(root)
+        ratios, axes = torch.linalg.eigh(whiten @ (covariance + floor) @ whiten.T)
+        stretch = whiten.T @ (axes * (ratios.clamp(min=0.1).rsqrt() - 1)) @ axes.T @ root.T
+
+        # The map must fix the pseudo-likelihood's own peak, which the prior has pulled the mode away from.
+        def score(coupling: Tensor, field: Tensor) -> Tensor:
+            return (log_pseudolikelihood(ising.topology.hypergraph, coupling, field, data.double()) * weights).sum()
+
+        slope = torch.cat([part.flatten() for part in torch.func.grad(score, (0, 1))(*mode)]) @ flat
+        while (step := torch.linalg.solve(curvature + floor, slope)).isfinite().all() and (flat @ step).abs().max() > 1:
+            floor = 10 * floor
+        centre = tuple(part + directions @ step for part, directions in zip(mode, basis, strict=True))
+        dtype = ising.field.dtype
+        return cls(tuple(part.to(dtype) for part in centre), tuple(part.to(dtype) for part in basis), stretch.to(dtype))
+
+    def __call__(self, ising: Ising) -> Ising:
+        """The site's distribution with its parameters mapped. Axes left of the data's, such as particles, pass."""
+        axes = self.centre[0].dim()
+        parameters = padded_parameters(ising, axes - 1)
+        # An infinite field is a constant, which no direction moves.
+        offsets = [
+            (part - centre).where(centre.isfinite(), 0).flatten(-axes) @ basis.flatten(0, -2)
+            for part, centre, basis in zip(parameters, self.centre, self.basis, strict=True)
+        ]
+        change = (offsets[0] + offsets[1]) @ self.stretch.T
+        coupling, field = (
+            part + torch.unflatten(change @ basis.flatten(0, -2).T, -1, shape_of(basis)[:-1])
+            for part, basis in zip(parameters, self.basis, strict=True)
+        )
+        adjusted = Ising(ising.topology, coupling, field, sampler=ising.sampler, validate_args=False)
+        return adjusted.expand(torch.broadcast_shapes(adjusted.batch_shape, ising.batch_shape))
+
+
+def padded_parameters(ising: Ising, batch_axes: int) -> tuple[Tensor, ...]:
+    """The coupling and the field as they were given, with at least that many batch axes."""
+    return tuple(part[(None,) * (batch_axes + 1 - part.dim())] for part in ising.unexpanded_parameters)
+
+
+def _orthonormal(jacobian: Tensor) -> Tensor:
+    lengths = jacobian.norm(dim=0)
+    # A latent that barely moves anything at the mode, such as a shrunken coupling, still spans its direction.
+    vectors, values, _ = torch.linalg.svd(jacobian[:, lengths > 0] / lengths[lengths > 0], full_matrices=False)
+    return vectors[:, values > 1e-5]  # type: ignore[no-any-return]
+
+
+def _simulated_moments(
+    ising: Ising, mode: tuple[Tensor, ...], basis: tuple[Tensor, ...], weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """H and V in the basis, for a data set of this size."""
+    topology, directions = ising.topology, basis[0].shape[-1]
+    wanted = max(_LEAST_ROWS, _ROWS_PER_DIRECTION * directions)
+    if all(part.shape[:-1].numel() == 1 for part in mode):
+        # The rows are alike, so only their total matters.
+        mode, basis = tuple(part.flatten() for part in mode), tuple(part.flatten(0, -2) for part in basis)
+        weights = weights.sum()
+    copies = math.ceil(wanted / max(int(weights.count_nonzero()), 1))
+    model = Ising(topology, mode[0], mode[1], sampler=ising.sampler).expand(weights.shape)
+    spins, weights = model.sample((copies,)), weights / copies
+
+    if not weights.dim() and topology.num_terms + topology.num_nodes <= min(4 * directions, DENSE_LIMIT):
+        # Nearly every term has a latent of its own, so each node's few terms are cheaper than all the directions.
+        data = read_dataset(spins, topology)
+        pseudo = PseudoLikelihood(Design.of(data, tied=False, field=True), data)
+        theta, flat = torch.cat(mode)[None], torch.cat(basis)
+        curvature, covariance = pseudo.curvature(theta)[0], score_covariance(pseudo, theta)
+        return weights * flat.T @ curvature @ flat, weights * flat.T @ covariance @ flat
+
+    curvature, covariance = spins.new_zeros(2, directions, directions)
+    for rows in spins.split(max(_VALUES_PER_PASS // (spins[0].numel() * directions), 1)):
+        fields = local_fields(topology.hypergraph, mode[0], mode[1], rows)[..., None, :]
+        # How each direction moves each local field: (..., directions, nodes).
+        moves = local_fields(topology.hypergraph, basis[0].mT, basis[1].mT, rows[..., None, :])
+        moves = moves * weights.sqrt()[..., None, None]
+        bent = (moves * curvatures(fields).sqrt()).mT.reshape(-1, directions)
+        scores = (moves * residuals(fields, rows[..., None, :])).sum(-1).reshape(-1, directions)
+        curvature += bent.T @ bent
+        covariance += scores.T @ scores
+    return curvature, covariance

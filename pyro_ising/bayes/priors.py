@@ -1,0 +1,196 @@
+"""Priors on couplings. In a Pyro model each is one line: `coupling = priors.Horseshoe().sample("coupling", topology)`.
+
+A scale is a number, or a mapping from term order to a number. The sites have an event axis and the sparse priors
+are non-centred, which suits NUTS, the autoguides and vectorised particles. The couplings' site has the given name.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.topology import TopologyLike, as_topology
+
+__all__ = ["Horseshoe", "Laplace", "Normal", "Prior", "SpikeAndSlab"]
+
+Scale: TypeAlias = float | Mapping[int, float]
+
+# A horseshoe has no exact zeros, so a term counts as present if its coupling is larger than this.
+_PRESENT = 0.1
+_RELAXATION_WIDTH = 0.1
+
+
+@dataclass(frozen=True)
+class Prior(ABC):
+    scale: Scale = 0.5
+
+    def __post_init__(self) -> None:
+        scales = self.scale.values() if isinstance(self.scale, Mapping) else [self.scale]
+        if not all(0 < scale < math.inf for scale in scales):
+            raise ValueError(f"scale must be positive and finite, got {self.scale!r}.")
+
+    def sample(self, name: str, topology: TopologyLike) -> Tensor:
+        """Couplings `(..., terms)`, drawn at Pyro sites whose names start with `name`."""
+        graph = as_topology(topology).hypergraph
+        if not graph.num_terms:
+            raise ValueError("topology has no terms to put a prior on.")
+        return self._couplings(name, graph)
+
+    @abstractmethod
+    def _couplings(self, name: str, graph: Hypergraph) -> Tensor: ...
+
+    def _scale_of(self, order: int) -> float:
+        if not isinstance(self.scale, Mapping):
+            return self.scale
+        if order not in self.scale:
+            raise ValueError(f"scale is {self.scale!r}, but the topology has terms of order {order}. Add an entry.")
+        return self.scale[order]
+
+    def _scales(self, graph: Hypergraph) -> Tensor:
+        return _by_term(graph, torch.tensor([self._scale_of(block.order) for block in graph.blocks()]))
+
+
+@dataclass(frozen=True)
+class Normal(Prior):
+    """Independent normal couplings of standard deviation `scale`.
+
+    Example:
+        >>> priors.Normal({2: 0.5, 3: 0.1}).sample("coupling", Topology.complete(4, order=3)).shape
+        torch.Size([10])
+    """
+
+    def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
+        return pyro.sample(name, dist.Normal(torch.zeros(graph.num_terms), self._scales(graph)).to_event(1))
+
+
+@dataclass(frozen=True)
+class Laplace(Prior):
+    """Independent couplings of density `exp(−|coupling| / scale)`, whose posterior mode is the lasso.
+
+    Example:
+        >>> priors.Laplace(0.1).sample("coupling", Topology.complete(4)).shape
+        torch.Size([6])
+    """
+
+    scale: Scale = 0.25
+
+    def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
+        return pyro.sample(name, dist.Laplace(torch.zeros(graph.num_terms), self._scales(graph)).to_event(1))
+
+
+@dataclass(frozen=True)
+class Horseshoe(Prior):
+    """The regularised horseshoe of Piironen and Vehtari, with a global scale for each term order.
+
+    Args:
+        scale: The standard deviation of the normal slab that large couplings are held by.
+        expected_edges: How many couplings should exceed 0.1 beforehand. By default one for each node, or half the
+            terms if that is fewer.
+
+    Example:
+        >>> priors.Horseshoe(expected_edges=5).sample("coupling", Topology.complete(10)).shape
+        torch.Size([45])
+    """
+
+    expected_edges: float | None = None
+
+    def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
+        share = _expected_share(graph, self.expected_edges)
+        medians = torch.tensor([_global_median(share, self._scale_of(block.order)) for block in graph.blocks()])
+        overall = medians * _standard(f"{name}_global", len(medians)).exp()
+        local = pyro.sample(f"{name}_local", dist.HalfCauchy(torch.ones(graph.num_terms)).to_event(1))
+        spread, slab = _by_term(graph, overall) * local, self._scales(graph)
+        return _non_centred(name, spread * slab / torch.hypot(spread, slab), graph)
+
+
+@dataclass(frozen=True)
+class SpikeAndSlab(Prior):
+    """Each coupling is zero, or with probability `inclusion` normal with standard deviation `scale`.
+
+    NUTS and guides can't move between a point and a density, so `sample` is a **continuous relaxation**. It
+    multiplies the slab by a steep gate between 0 and 1, recorded as `{name}_relaxed_inclusion`, which is over a half
+    with probability `inclusion`.
+
+    Args:
+        inclusion: A probability, or a `Beta` distribution from which each term order draws its own.
+        expected_edges: States `inclusion` as a number of terms. With neither, it is one for each node, or half the
+            terms if that is fewer.
+
+    Example:
+        >>> priors.SpikeAndSlab(inclusion=0.2, scale=0.4).sample("coupling", Topology.complete(4)).shape
+        torch.Size([6])
+    """
+
+    inclusion: float | torch.distributions.Beta | None = None
+    expected_edges: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inclusion is not None and self.expected_edges is not None:
+            raise ValueError("inclusion and expected_edges say the same thing. Pass one of them.")
+        if not (
+            self.inclusion is None or isinstance(self.inclusion, torch.distributions.Beta) or 0 < self.inclusion < 1
+        ):
+            raise ValueError(f"inclusion must lie between 0 and 1, or be a Beta distribution, got {self.inclusion!r}.")
+
+    def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
+        if isinstance(self.inclusion, torch.distributions.Beta):
+            rates = dist.Beta(self.inclusion.concentration1, self.inclusion.concentration0)
+            share = _by_term(graph, pyro.sample(f"{name}_rate", rates.expand([len(graph.blocks())]).to_event(1)))
+        else:
+            share = torch.tensor(self.inclusion or _expected_share(graph, self.expected_edges))
+        margin = _standard(f"{name}_gate", graph.num_terms) + torch.special.ndtri(share)
+        gate = pyro.deterministic(f"{name}_relaxed_inclusion", torch.sigmoid(margin / _RELAXATION_WIDTH), event_dim=1)
+        return _non_centred(name, gate * self._scales(graph), graph)
+
+
+def _standard(name: str, size: int) -> Tensor:
+    return pyro.sample(name, dist.Normal(torch.zeros(size), torch.ones(size)).to_event(1))
+
+
+def _non_centred(name: str, scales: Tensor, graph: Hypergraph) -> Tensor:
+    return pyro.deterministic(name, scales * _standard(f"{name}_standard", graph.num_terms), event_dim=1)
+
+
+def _by_term(graph: Hypergraph, by_order: Tensor) -> Tensor:
+    return by_order[..., torch.from_numpy(np.unique(graph.orders, return_inverse=True)[1])]
+
+
+def _expected_share(graph: Hypergraph, expected_edges: float | None) -> float:
+    if expected_edges is None:
+        return min(graph.num_nodes / graph.num_terms, 0.5)
+    if not 0 < expected_edges < graph.num_terms:
+        raise ValueError(f"expected_edges must lie between 0 and the {graph.num_terms} terms, got {expected_edges!r}.")
+    return expected_edges / graph.num_terms
+
+
+@cache
+def _global_median(share: float, slab: float) -> float:
+    """The median of the log-normal global scale at which that share of the couplings is expected to be present."""
+    from scipy import optimize, stats
+
+    # The product of the two scales, on a grid in its logarithm, where the half-Cauchy is a hyperbolic secant.
+    logs = np.linspace(-40, 40, 1601)
+    weights = np.convolve(1 / np.cosh(logs), stats.norm.pdf(logs), "same")
+
+    def surplus(log_median: float) -> float:
+        spread = 1 / np.hypot(np.exp(-logs - log_median), 1 / slab)
+        return float(2 * stats.norm.sf(_PRESENT / spread) @ weights / weights.sum()) - share
+
+    if surplus(10) <= 0:
+        raise ValueError(
+            f"A slab of scale {slab:g} can't put {share:.0%} of the couplings above {_PRESENT}. "
+            "Pass a larger scale or fewer expected_edges."
+        )
+    return math.exp(optimize.brentq(surplus, -30, 10))

@@ -1,0 +1,83 @@
+"""Posterior predictive checks: a simulated data set for each posterior draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_ising.checks.battery import Battery
+from pyro_ising.checks.multilinear import Statistics
+from pyro_ising.checks.ranking import reading, two_sided_p_value
+from pyro_ising.distribution import Ising
+from pyro_ising.learning.dataset import read_dataset
+from pyro_ising.learning.simulation import one_row_each, simulate_each
+from pyro_ising.spins import Data
+
+
+@dataclass(frozen=True, repr=False)
+class PredictiveCheck:
+    """The outcome of `posterior_predictive`. Print it for a reading.
+
+    Attributes:
+        observed: The data's statistic, `()` or `(k,)`.
+        replicated: The statistic of each draw's data set, `(draws,)` or `(draws, k)`.
+        names: A name for each of the statistic's values.
+    """
+
+    observed: Tensor
+    replicated: Tensor
+    names: tuple[str, ...]
+
+    @property
+    def p_value(self) -> Tensor:
+        """Two-sided. The posterior has seen the data, so this is small less often than a test's p-value."""
+        return two_sided_p_value(self.observed, self.replicated)
+
+    def __repr__(self) -> str:
+        title = f"Posterior predictive check on {len(self.replicated)} draws."
+        return f"{title}\n{reading(self.observed, self.replicated, self.names)}"
+
+
+@torch.no_grad()
+def posterior_predictive(data: Data, post: Ising, statistic: Statistics, *, weights: Data = None) -> PredictiveCheck:
+    """Compare the data's statistic with that of a data set simulated from each posterior draw.
+
+    Args:
+        post: The draws, from MCMC or a guide, as an `Ising` of batch shape `(draws,)`, or `(draws, rows)` if the
+            parameters differ by row.
+        statistic: As in `goodness_of_fit`. One that depends on the model is bound to the posterior mean.
+        weights: How many times each row counts.
+
+    Example:
+        >>> chain = Topology.grid(1, 4)
+        >>> draws = Ising(chain, 0.5 + 0.02 * torch.randn(200, 1))
+        >>> posterior_predictive(Ising(chain, 0.5).sample((300,)), draws, statistics.active_counts).replicated.shape
+        torch.Size([200, 5])
+    """
+    if not isinstance(post, Ising):
+        raise TypeError(
+            f"post must be an Ising with a batch of draws, got {type(post).__name__}. "
+            'Build it from the samples, as in Ising(topology, samples["coupling"], samples["field"]).'
+        )
+    dataset, shape = read_dataset(data, post.topology, weights=weights), post.batch_shape
+    if len(dataset.spins) > 1 or not shape or shape[0] < 2 or shape[1:] not in ((), (1,), dataset.spins.shape[1:2]):
+        raise ValueError(
+            f"post must have batch shape (draws,) or (draws, rows) for one data set of {dataset.spins.shape[1]} rows, "
+            f"but has {tuple(shape)} for {len(dataset.spins)}. For a single model use goodness_of_fit."
+        )
+    observed, origins = one_row_each(dataset)
+    coupling, field = (_by_draw_and_row(part, shape, origins) for part in post.unexpanded_parameters)
+    mean = Ising(post.topology, coupling.mean(0).squeeze(0), field.mean(0).squeeze(0), sampler=post.sampler)
+    battery = Battery(statistic, mean, observed.spins)
+    draws = Ising(post.topology, coupling, field, sampler=post.sampler).expand((shape[0], len(origins)))
+    values = [battery(tables.to(observed.spins)).mean(1) for tables in simulate_each(draws, len(battery.names))]
+    return PredictiveCheck(battery.observed, battery.shaped(torch.cat(values)), battery.names)
+
+
+def _by_draw_and_row(parameter: Tensor, shape: torch.Size, rows: Tensor) -> Tensor:
+    """`(draws or 1, rows or 1, last)`."""
+    padded = parameter[(None,) * (len(shape) + 1 - parameter.dim())]
+    padded = padded[:, None] if len(shape) == 1 else padded
+    return padded if padded.shape[1] == 1 else padded[:, rows]

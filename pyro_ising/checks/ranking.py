@@ -1,0 +1,41 @@
+"""Rank an observed statistic among simulated ones, and put that into words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_LEVEL = 0.05
+_MOST_PRINTED = 10
+
+
+def two_sided_p_value(observed: Tensor, simulated: Tensor) -> Tensor:
+    # Values that differ only by rounding are ties, and count on both sides.
+    rounding = 1e-6 * observed.abs() + 1e-9
+    tails = torch.stack([simulated >= observed - rounding, simulated <= observed + rounding]).sum(1)
+    return (2 * (tails.amin(0) + 1).to(simulated) / (len(simulated) + 1)).clamp(max=1)
+
+
+def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
+    observed, simulated = observed.flatten(), simulated.reshape(len(simulated), -1)
+    p_values = two_sided_p_value(observed, simulated)
+    low, high = simulated.quantile(simulated.new_tensor([_LEVEL / 2, 1 - _LEVEL / 2]), 0)
+    lines = [
+        f"{names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
+        f"(95% range), p = {p_values[index]:.3g}."
+        for index in p_values.argsort(stable=True)[:_MOST_PRINTED].sort().values.tolist()
+    ]
+    rejected = int((p_values <= _LEVEL).sum())
+    if len(p_values) > 1:
+        lines.append(
+            f"{rejected} of {len(p_values)} are rejected at the 5% level, where chance alone would give "
+            f"up to {_LEVEL * len(p_values):.2g} on average."
+        )
+    elif rejected:
+        side = "higher" if observed[0] > simulated.median() else "lower"
+        lines.append(f"The model is rejected at the 5% level: the statistic is {side} than it can explain.")
+    else:
+        lines.append("The model is not rejected at the 5% level: this statistic shows no misfit.")
+    return "\n".join(lines)
