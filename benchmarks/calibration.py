@@ -3,7 +3,6 @@
 Name the parts to run, or none for all: rows, network, horseshoe.
 """
 
-import sys
 
 import pyro
 import pyro.distributions as dist
@@ -11,7 +10,7 @@ import torch
 from pyro.infer import MCMC, NUTS
 
 from benchmarks import workloads
-from benchmarks.common import show, timed
+from benchmarks.common import run_parts, show, timed
 from pyro_ising import Ising, Topology, calibrate, priors
 
 PAIRS, LATTICE = Topology.complete(12), Topology.grid(40, 40)
@@ -99,7 +98,4 @@ def horseshoe():
 
 
 if __name__ == "__main__":
-    for part in (rows, network, horseshoe):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            pyro.set_rng_seed(0)
-            print(f"{timed(part)[1]:.0f} s")
+    run_parts(rows, network, horseshoe)

@@ -1,8 +1,18 @@
 """Timing and tables for the benchmarks."""
 
+import sys
 import time
 
 import pandas as pd
+import pyro
+
+
+def run_parts(*parts):
+    """Run the parts named on the command line, or all of them, each from the same seed."""
+    named = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or named:
+        pyro.set_rng_seed(0)
+        named[name]()
 
 
 def timed(function):

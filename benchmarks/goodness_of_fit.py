@@ -1,15 +1,14 @@
-"""The level, power and cost of `goodness_of_fit` on the open 40×40 grid."""
+"""The level, power and cost of `goodness_of_fit` on the open 40×40 grid (`grid`) and small networks (`small`)."""
 
 import statistics
-import sys
 import warnings
 
 import networkx as nx
-import torch
 
-from benchmarks.common import show, timed
+from benchmarks.common import run_parts, show, timed
 from pyro_ising import FitWarning, Ising, Topology, fit, goodness_of_fit, models, neighbor_correlation
 
+RUNS = 2000
 LATTICE = Topology.grid(40, 40)
 STATISTIC = neighbor_correlation(LATTICE, distance=2)
 
@@ -41,11 +40,16 @@ def rejections(name, networks):
     }
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
-    cases = {f"Ising, θ = {theta}": Ising(LATTICE, theta).sample((runs,)) for theta in (0.0, 0.1, 0.2, 0.3)}
-    cases["departure, τ = 0.04"] = models.persuaded_grid(40, 40, 0.04, (runs,))
-    show(f"Share rejected at 5%, {runs} runs each", [rejections(*case) for case in cases.items()])
+def grid():
+    cases = {f"Ising, θ = {theta}": Ising(LATTICE, theta).sample((RUNS,)) for theta in (0.0, 0.1, 0.2, 0.3)}
+    cases["departure, τ = 0.04"] = models.persuaded_grid(40, 40, 0.04, (RUNS,))
+    show(f"Share rejected at 5%, {RUNS} runs each", [rejections(*case) for case in cases.items()])
+
+
+def small():
     warnings.simplefilter("ignore", FitWarning)
-    show(f"True models rejected at 5% on small networks, {runs} runs each", small_networks(runs))
+    show(f"True models rejected at 5% on small networks, {RUNS} runs each", small_networks(RUNS))
+
+
+if __name__ == "__main__":
+    run_parts(grid, small)

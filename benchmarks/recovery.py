@@ -4,7 +4,6 @@ Name the parts to run, or none for all: peers, rules, interactions, large, cover
 """
 
 import resource
-import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -14,7 +13,7 @@ import pandas as pd
 import torch
 
 from benchmarks import workloads
-from benchmarks.common import show, timed
+from benchmarks.common import run_parts, show, timed
 from pyro_ising import FitWarning, Ising, Topology, decimate, find_interactions, fit, lasso, recovery
 
 SEEDS = range(20)
@@ -178,6 +177,4 @@ def coverage():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", FitWarning)
-    for part in (peers, rules, interactions, large, coverage):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+    run_parts(peers, rules, interactions, large, coverage)

@@ -51,13 +51,12 @@ def _join(parts: list[Tensor]) -> Tensor:
 
 
 def _evaluate(statistic: Statistic, tables: Tensor) -> Tensor:
-    is_table = isinstance(statistic, TableStatistic)
-    values, leading = torch.as_tensor(statistic(tables)), tables.shape[: 1 if is_table else 2]
-    if values.shape[: len(leading)] != leading or values.dim() > len(leading) + 1:
+    values = torch.as_tensor(statistic(tables))
+    is_table = isinstance(statistic, TableStatistic) or values.shape[:2] != tables.shape[:2]
+    if values.shape[:1] != tables.shape[:1] or values.dim() > 3 - is_table:
         raise ValueError(
-            f"statistic must give shape {tuple(leading)}, with at most one more axis, for spins of shape "
-            f"{tuple(tables.shape)}, but gave {tuple(values.shape)}. Reduce over the last axis only, as in "
-            "x.sum(-1), or wrap a function of whole tables in TableStatistic."
+            f"statistic must give shape {tuple(tables.shape[:2])}, with at most one more axis, for spins of shape "
+            f"{tuple(tables.shape)}, but gave {tuple(values.shape)}. Keep the leading axes, as x.sum(-1) does."
         )
     if not values.isfinite().all():
         raise ValueError("statistic gave NaN or an infinite value, which can't be ranked.")

@@ -78,7 +78,7 @@ def goodness_of_fit(
         True
     """
     require_choice("method", method, ("calibrated", "plug_in"))
-    replicates = require_count("replicates", replicates, minimum=19)
+    replicates = require_count("replicates", replicates, minimum=2)
     model, observed = _read(data, fitted, weights)
     observed, origins = one_row_each(observed)
     if model.batch_shape:

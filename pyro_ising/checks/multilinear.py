@@ -111,6 +111,8 @@ def neighbor_correlation(topology: TopologyLike, distance: int = 1, *, center: C
 class TableStatistic:
     """Marks a function of whole tables `(..., rows, nodes)`, which checks don't average over rows.
 
+    A check can tell that from the result's shape, unless it has as many values as the table has rows.
+
     Example:
         >>> spread = TableStatistic(lambda table: table.sum(-1).var(-1))
         >>> spread(torch.tensor([[1.0, 1.0], [-1.0, -1.0]]))

@@ -70,6 +70,7 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_dra
     theta, penalty, target = start.theta, Penalty(start.ridge, start.free), pseudo.statistics()[0]
     scales, step, longest = field_scales(pseudo.design), torch.zeros_like(theta), _LONGEST_STEP
     settled: list[Tensor] = []
+    reach = 1.0
     for _ in progress(range(_MOST_ROUNDS), "Maximising the likelihood"):
         reweighted = _Reweighting(pseudo, theta[0], sampler, least_draws)
         current = Likelihood(pseudo, reweighted.log_z, torch.zeros_like(target))(theta)[1][0]
@@ -77,12 +78,14 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_dra
         overshot = not settled and (step * (target - current)).sum() < 0
         longest = float((step.abs() * scales).max()) / 2 if overshot else min(1.5 * longest, _LONGEST_STEP)
         # Aim only part of the way while the draws can't stand in for the model there.
-        for reach in (0.5**halvings for halvings in range(24)):
+        reaches = [1.0, *(min(4 * reach, 0.5) / 2**halvings for halvings in range(24))]
+        for reach in reaches:
             likelihood = Likelihood(pseudo, reweighted.log_z, current + reach * (target - current))
             anchored = penalty._replace(centre=(1 - reach * start.separated) * theta)
             moved = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta
             step = moved - theta
-            is_near = (step.abs() * scales).max() < longest
+            # A full step is exempt, or noise near the optimum would shorten the steps for ever.
+            is_near = (step.abs() * scales).max() < (_LONGEST_STEP if reach == 1 else longest)
             if is_near and reweighted.effective_share(moved[0]) > _LEAST_EFFECTIVE_SHARE:
                 break
         theta, settled = moved, [*settled, moved] if reach == 1 else []

@@ -53,7 +53,7 @@ def test_several_statistics_share_the_replicates():
     several = {
         "total": lambda x: x.sum(-1),
         "corners": lambda x: x[..., [0, -1]],
-        "twice": TableStatistic(lambda x: 2 * x.sum((-2, -1))),
+        "twice": lambda x: 2 * x.sum((-2, -1)),
     }
     test = goodness_of_fit(spins, Ising(LATTICE, 0.2), several)
     assert test.names == ("total", "corners[0]", "corners[1]", "twice")
@@ -114,7 +114,7 @@ def test_two_networks_can_be_compared():
 
 
 @pytest.mark.parametrize(
-    ("statistic", "message"), [(lambda x: x.sum(), "last axis only"), (lambda x: x.sum(-1) / 0, "NaN")]
+    ("statistic", "message"), [(lambda x: x.sum(), "Keep the leading axes"), (lambda x: x.sum(-1) / 0, "NaN")]
 )
 def test_a_bad_statistic_is_named(statistic, message):
     with pytest.raises(ValueError, match=message):
