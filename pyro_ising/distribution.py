@@ -245,11 +245,9 @@ class Ising(TorchDistribution):
         graph, coupling, field = condition(self.topology.hypergraph, self._coupling, self._field, free, given)
         labels = tuple(label for label, kept in zip(self.topology.nodes, free, strict=True) if kept)
         # The chains of a Persistent belong to the whole model.
-        sampler = (
-            Persistent(self.sampler.chains, self.sampler.sweeps)
-            if isinstance(self.sampler, Persistent)
-            else self.sampler
-        )
+        sampler = self.sampler
+        if isinstance(sampler, Persistent):
+            sampler = Persistent(sampler.chains, sampler.sweeps)
         model = Ising(
             Topology.from_hypergraph(labels, graph),
             coupling,

@@ -120,7 +120,7 @@ def _row_aligned(name: str, table: Data, data: Data) -> Data:
 def _numbers(name: str, values: Data) -> Tensor:
     try:
         plain = values.to_numpy(dtype=np.float64, na_value=np.nan) if hasattr(values, "to_numpy") else values
-        numbers = as_real_tensors(**{name: plain, "precision": np.zeros(())})[0].detach()
+        numbers = as_real_tensors(**{name: plain, "precision": np.zeros(())})[0].detach().clone()
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be numbers ({error}). Code categories with pandas.get_dummies.") from error
     if not numbers.isfinite().all():
