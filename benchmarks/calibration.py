@@ -3,7 +3,6 @@
 Name the parts to run, or none for all: rows, network, horseshoe.
 """
 
-
 import pyro
 import pyro.distributions as dist
 import torch

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_ising import exact
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import Estimate, field_scales, maximise
+from pyro_ising.learning.estimation import Estimate, field_scales, maximise, starting_point
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.regression import regression_of
 from pyro_ising.learning.solver import Penalty, Preconditioner, minimise
@@ -21,6 +21,7 @@ from pyro_ising.sampling.sampler import Sampler
 _MOST_ROUNDS = 100
 _LONGEST_STEP = 1.0  # in a local field
 _LEAST_EFFECTIVE_SHARE = 0.15  # of the draws, for a reweighting to be trusted
+_LOST_REACH = 0.02
 _MOST_SPINS = 2**26
 
 
@@ -68,9 +69,9 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_dra
     A full step is one that the draws could be reweighted all the way for. That many in a row end the climb.
     """
     theta, penalty, target = start.theta, Penalty(start.ridge, start.free), pseudo.statistics()[0]
-    scales, step, longest = field_scales(pseudo.design), torch.zeros_like(theta), _LONGEST_STEP
+    scales, step = field_scales(pseudo.design), torch.zeros_like(theta)
+    longest, reach, has_restarted = _LONGEST_STEP, 1.0, False
     settled: list[Tensor] = []
-    reach = 1.0
     for _ in progress(range(_MOST_ROUNDS), "Maximising the likelihood"):
         reweighted = _Reweighting(pseudo, theta[0], sampler, least_draws)
         current = Likelihood(pseudo, reweighted.log_z, torch.zeros_like(target))(theta)[1][0]
@@ -78,20 +79,24 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_dra
         overshot = not settled and (step * (target - current)).sum() < 0
         longest = float((step.abs() * scales).max()) / 2 if overshot else min(1.5 * longest, _LONGEST_STEP)
         # Aim only part of the way while the draws can't stand in for the model there.
-        reaches = [1.0, *(min(4 * reach, 0.5) / 2**halvings for halvings in range(24))]
+        reaches = [1.0, *(min(4 * reach, 0.5) / 2**halvings for halvings in range(12))]
         for reach in reaches:
             likelihood = Likelihood(pseudo, reweighted.log_z, current + reach * (target - current))
             anchored = penalty._replace(centre=(1 - reach * start.separated) * theta)
-            moved = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta
-            step = moved - theta
+            step = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta - theta
             # A full step is exempt, or noise near the optimum would shorten the steps for ever.
             is_near = (step.abs() * scales).max() < (_LONGEST_STEP if reach == 1 else longest)
-            if is_near and reweighted.effective_share(moved[0]) > _LEAST_EFFECTIVE_SHARE:
+            if is_near and reweighted.effective_share((theta + step)[0]) > _LEAST_EFFECTIVE_SHARE:
                 break
-        theta, settled = moved, [*settled, moved] if reach == 1 else []
+        theta = theta + step
+        settled = [*settled, theta] if reach == 1 else []
         if len(settled) == full_steps:
             converged = torch.ones_like(start.converged)
             return start._replace(theta=torch.stack(settled[1:] or settled).mean(0), converged=converged)
+        if reach < _LOST_REACH and not has_restarted:
+            # Frozen draws hardly vary, and so point nowhere. Independent spins vary in every direction.
+            theta, step = starting_point(pseudo.design, pseudo.data)[0], torch.zeros_like(step)
+            longest, reach, has_restarted = _LONGEST_STEP, 1.0, True
     return start._replace(theta=theta, converged=torch.zeros_like(start.converged))
 
 
