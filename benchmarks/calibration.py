@@ -1,6 +1,6 @@
 """Coverage of 95% intervals from NUTS on hand-written Pyro models, with and without `calibrate`.
 
-Name the parts to run, or none for all: rows, network, horseshoe.
+Name the parts to run, or none for all: rows, network, quadrature, horseshoe.
 """
 
 import pyro
@@ -10,7 +10,7 @@ from pyro.infer import MCMC, NUTS
 
 from benchmarks import workloads
 from benchmarks.common import run_parts, show, timed
-from pyro_ising import Ising, Topology, calibrate, priors
+from pyro_ising import Ising, Topology, calibrate, fit, priors
 
 PAIRS, LATTICE = Topology.complete(12), Topology.grid(40, 40)
 
@@ -63,16 +63,33 @@ def rows():
     show("12 spins, 1,000 rows, 100 data sets", study(methods, truths, 100))
 
 
-def network():
-    def truths():
-        truth = {"coupling": torch.tensor(0.25), "field": torch.tensor(0.05)}
-        return truth, Ising(LATTICE, **truth).sample()
+def network_truths():
+    truth = {"coupling": torch.tensor(0.25), "field": torch.tensor(0.05)}
+    return truth, Ising(LATTICE, **truth).sample()
 
+
+def quadrature():
+    """The single network's posterior on a grid, which leaves out NUTS's Monte Carlo error."""
+    offsets = torch.cartesian_prod(*[torch.linspace(-0.1, 0.1, 21)] * 2)
+
+    def posterior(spins):
+        centre = fit(spins, LATTICE, tied=True).model
+        points = {"coupling": centre.coupling[0] + offsets[:, 0], "field": centre.field[0] + offsets[:, 1]}
+        trace = pyro.poutine.trace(pyro.condition(calibrate(tied_model, spins), points)).get_trace(spins)
+        trace.compute_log_prob()
+        weights = sum(trace.nodes[name]["log_prob"] for name in (*points, "spins")).softmax(0)
+        means = {name: weights @ values for name, values in points.items()}
+        return {name: (mean, 1.96 * (weights @ (points[name] - mean) ** 2).sqrt()) for name, mean in means.items()}
+
+    show("One 40×40 network by quadrature, 1,000 data sets", study({"calibrated": posterior}, network_truths, 1000))
+
+
+def network():
     methods = {"calibrated": lambda spins: intervals(calibrate(tied_model, spins), spins)}
-    show("One 40×40 network, 1,000 data sets", study(methods, truths, 1000))
+    show("One 40×40 network, 1,000 data sets", study(methods, network_truths, 1000))
     show(
         "The same without calibrate, 200 data sets",
-        study({"raw": lambda spins: intervals(tied_model, spins)}, truths, 200),
+        study({"raw": lambda spins: intervals(tied_model, spins)}, network_truths, 200),
     )
 
 
@@ -97,4 +114,4 @@ def horseshoe():
 
 
 if __name__ == "__main__":
-    run_parts(rows, network, horseshoe)
+    run_parts(rows, network, quadrature, horseshoe)
