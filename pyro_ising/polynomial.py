@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.hypergraph import Block, Hypergraph
-from pyro_ising.validation import broadcast_batches, shape_of
+from pyro_ising.validation import broadcast_batches, shape_of, with_batch_axes
 
 # Gathered values per pass: few enough to stay in cache, and to bound memory when no gradient is kept.
 _PASS_SIZE = 1 << 20
@@ -143,7 +143,7 @@ def _gather(
 
 
 def _last_axis_first(tensor: Tensor, batch_dims: int) -> Tensor:
-    return tensor[(None,) * (batch_dims + 1 - tensor.dim())].movedim(-1, 0)
+    return with_batch_axes(tensor, batch_dims).movedim(-1, 0)
 
 
 def _select(graph: Hypergraph, block: Block, coefficients: Tensor) -> Tensor:

@@ -118,6 +118,11 @@ def with_last_axis(name: str, tensor: Tensor, size: int, unit: str) -> Tensor:
     return tensor.expand(*tensor.shape[:-1], size)
 
 
+def with_batch_axes(tensor: Tensor, count: int) -> Tensor:
+    """A view with at least that many axes before the last, padded on the left."""
+    return tensor[(None,) * (count + 1 - tensor.dim())]
+
+
 def require_width(name: str, spins: object, num_nodes: int) -> None:
     if not isinstance(spins, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(spins).__name__}. Convert it with as_spins.")

@@ -23,7 +23,7 @@ from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.uncertainty import score_covariance
 from pyro_ising.polynomial import local_fields
 from pyro_ising.pseudolikelihood import curvatures, log_pseudolikelihood, residuals
-from pyro_ising.validation import shape_of
+from pyro_ising.validation import shape_of, with_batch_axes
 
 # H and V come from rows simulated at the mode, which works with one observed row or fewer rows than parameters.
 _LEAST_ROWS = 1000
@@ -88,7 +88,7 @@ class Adjustment:
 
 def padded_parameters(ising: Ising, batch_axes: int) -> tuple[Tensor, ...]:
     """The coupling and the field as they were given, with at least that many batch axes."""
-    return tuple(part[(None,) * (batch_axes + 1 - part.dim())] for part in ising.unexpanded_parameters)
+    return tuple(with_batch_axes(part, batch_axes) for part in ising.unexpanded_parameters)
 
 
 def _orthonormal(jacobian: Tensor) -> Tensor:

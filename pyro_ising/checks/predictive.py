@@ -14,6 +14,7 @@ from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import read_dataset
 from pyro_ising.learning.simulation import one_row_each, simulate_each
 from pyro_ising.spins import Data
+from pyro_ising.validation import with_batch_axes
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +79,6 @@ def posterior_predictive(data: Data, post: Ising, statistic: Statistics, *, weig
 
 def _by_draw_and_row(parameter: Tensor, shape: torch.Size, rows: Tensor) -> Tensor:
     """`(draws or 1, rows or 1, last)`."""
-    padded = parameter[(None,) * (len(shape) + 1 - parameter.dim())]
+    padded = with_batch_axes(parameter, len(shape))
     padded = padded[:, None] if len(shape) == 1 else padded
     return padded if padded.shape[1] == 1 else padded[:, rows]

@@ -38,9 +38,7 @@ def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler
     """
     template, origins = one_row_each(like)
     model, rows = model.select_sets(origins), len(origins)
-    per_draw = max(_SPINS_PER_DRAW // (rows * model.num_nodes), 1)
-    for done in progress(range(0, replicates, per_draw), "Simulating"):
-        count = min(per_draw, replicates - done)
+    for _, count in _bites(replicates, rows * model.num_nodes):
         drawn = sampler.draw(model, count * rows // model.num_sets)[0]
         tables = drawn.transpose(0, 1).reshape(count, rows, model.num_nodes)
         for spins in _in_batches(tables, width):
@@ -49,14 +47,20 @@ def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler
 
 def simulate_each(models: Ising, width: int = 0) -> Iterator[Tensor]:
     """For models of batch shape `(data sets, rows)`, one data set each, a batch at a time."""
-    count, rows = models.batch_shape
-    per_draw = max(_SPINS_PER_DRAW // (rows * models.topology.num_nodes), 1)
-    for done in progress(range(0, count, per_draw), "Simulating"):
+    total, rows = models.batch_shape
+    for done, count in _bites(total, rows * models.topology.num_nodes):
         coupling, field = (
-            part if len(part) == 1 else part[done : done + per_draw] for part in models.unexpanded_parameters
+            part if len(part) == 1 else part[done : done + count] for part in models.unexpanded_parameters
         )
         part = Ising(models.topology, coupling, field, sampler=models.sampler)
-        yield from _in_batches(part.expand((min(per_draw, count - done), rows)).sample(), width)
+        yield from _in_batches(part.expand((count, rows)).sample(), width)
+
+
+def _bites(total: int, spins_each: int) -> Iterator[tuple[int, int]]:
+    """The first data set of each call to the sampler, and how many it draws."""
+    per_draw = max(_SPINS_PER_DRAW // spins_each, 1)
+    for done in progress(range(0, total, per_draw), "Simulating"):
+        yield done, min(per_draw, total - done)
 
 
 def _in_batches(tables: Tensor, width: int) -> tuple[Tensor, ...]:
