@@ -16,6 +16,7 @@ ROOT = Path(pyro_ising.__file__).parent
 LAYERS = [
     {
         "colouring",
+        "display",
         "forking",
         "hypergraph",
         "parameters",
@@ -30,6 +31,7 @@ LAYERS = [
     {"learning"},
     {"bayes"},
     {"checks"},
+    {"interop", "plot"},
     {"__init__"},
 ]
 
