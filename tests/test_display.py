@@ -1,0 +1,39 @@
+import pickle
+from dataclasses import dataclass
+
+import pandas as pd
+
+from pyro_ising.display import Displayed
+
+HOSTILE = "<script>alert(1)</script>"
+
+
+@dataclass(frozen=True)
+class Table(Displayed):
+    label: str
+    rows: int
+
+    def summary(self):
+        index = pd.Index([f"{self.label}{row}" for row in range(self.rows)], name=self.label)
+        return pd.DataFrame({self.label: self.label, "value": 1 / 3}, index)
+
+
+def test_labels_are_escaped_wherever_they_stand():
+    html = Table(HOSTILE, 2)._repr_html_()
+    assert "<script>" not in html
+    # The heading, the index's name, a column's name, and two rows' names and cells.
+    assert html.count("&lt;script&gt;") == 7
+    assert "<td>0.3333</td>" in html
+
+
+def test_a_long_table_shows_its_ends():
+    html = Table("row", 10_000)._repr_html_()
+    assert html.count("<tr") < 40
+    assert "<th>row0</th>" in html
+    assert "<th>row9999</th>" in html
+
+
+def test_showing_a_result_adds_nothing_to_its_pickle():
+    table = Table("row", 2)
+    table._repr_html_()
+    assert vars(pickle.loads(pickle.dumps(table))) == {"label": "row", "rows": 2}
