@@ -1,11 +1,13 @@
-"""Read a coupling matrix as a topology and its couplings."""
+"""Between a coupling matrix, and a topology with its couplings."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.polynomial import pair_matrix
 from pyro_ising.sampling.traceable import under_transform
+from pyro_ising.spins import match_labels
 from pyro_ising.topology import Topology
 from pyro_ising.validation import Values, as_real_tensors, holds, shape_of
 
@@ -19,6 +21,9 @@ def read_matrix(matrix: Values, field: Values) -> tuple[Topology, Tensor, Tensor
             if set(matrix.index) != set(matrix.columns):
                 raise ValueError("matrix must have the same labels on its rows as on its columns.")
             labels, matrix = matrix.columns, matrix.loc[matrix.columns].to_numpy()
+            if isinstance(field, pd.Series):
+                order = match_labels("field", tuple(field.index), Topology(labels, []))
+                field = field.to_numpy()[order or slice(None)]
     matrix, field = as_real_tensors(matrix=matrix, field=field)
     shape = shape_of(matrix)
     if len(shape) < 2 or shape[-1] != shape[-2]:
@@ -43,3 +48,20 @@ def read_matrix(matrix: Values, field: Values) -> tuple[Topology, Tensor, Tensor
         topology = Topology(nodes, []).with_graph(Hypergraph.from_tables(shape[-1], pairs))
     first, second = topology.hypergraph.tensors[1].to(matrix.device).view(-1, 2).unbind(1)
     return topology, (matrix[..., first, second] + matrix[..., second, first]) / 2, field
+
+
+def write_matrix(topology: Topology, coupling: Tensor) -> Tensor:
+    require_pairs(topology, "matrix")
+    graph = topology.hypergraph
+    if not graph.num_terms:
+        return coupling.new_zeros(*coupling.shape[:-1], graph.num_nodes, graph.num_nodes)
+    return pair_matrix(graph, graph.blocks(coupling.device)[0], coupling)
+
+
+def require_pairs(topology: Topology, container: str) -> None:
+    if not topology.hypergraph.is_pairwise:
+        term = topology.term(int(topology.hypergraph.orders.argmax()))
+        raise ValueError(
+            f"A {container} holds only pairs, but the model has the term {term!r}. "
+            "interop.to_frame and interop.to_dimod take terms of any order."
+        )

@@ -1,0 +1,23 @@
+"""Exact conversions to and from other conventions and tools.
+
+Each `to_…` takes an `Ising`, or a result that has one as its `model`. Further keywords of a `from_…` go to `Ising`.
+"""
+
+from pyro_ising.interop.binary import BinaryParameters, from_binary, from_binary_matrix, to_binary
+from pyro_ising.interop.energies import from_dimod, to_dimod
+from pyro_ising.interop.pairwise import from_networkx, to_matrix, to_networkx
+from pyro_ising.interop.tables import from_frame, to_frame
+
+__all__ = [
+    "BinaryParameters",
+    "from_binary",
+    "from_binary_matrix",
+    "from_dimod",
+    "from_frame",
+    "from_networkx",
+    "to_binary",
+    "to_dimod",
+    "to_frame",
+    "to_matrix",
+    "to_networkx",
+]
