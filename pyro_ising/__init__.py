@@ -1,6 +1,6 @@
 """The Ising model as a Pyro distribution: sampling, fitting, structure learning and model checks."""
 
-from pyro_ising import models
+from pyro_ising import interop, models
 from pyro_ising.bayes import priors
 from pyro_ising.bayes.calibration import calibrate
 from pyro_ising.bayes.hidden import HiddenSpinGuide
@@ -13,6 +13,7 @@ from pyro_ising.checks.concentration import (
     mixing_time,
     tail_bound,
 )
+from pyro_ising.checks.expectation import expectation
 from pyro_ising.checks.goodness import GoodnessOfFit, goodness_of_fit, rejected_by_mple
 from pyro_ising.checks.multilinear import Multilinear, TableStatistic, TwoSample, neighbor_correlation
 from pyro_ising.checks.predictive import PredictiveCheck, posterior_predictive
@@ -21,6 +22,7 @@ from pyro_ising.learning.decimation import decimate
 from pyro_ising.learning.fitting import fit
 from pyro_ising.learning.interactions import find_interactions, triplet_errors
 from pyro_ising.learning.lasso import lasso
+from pyro_ising.learning.module import IsingModule
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.recovery import Recovery, recovery, roc
 from pyro_ising.learning.result import Fit, FitWarning
@@ -42,6 +44,7 @@ __all__ = [
     "GoodnessOfFit",
     "HiddenSpinGuide",
     "Ising",
+    "IsingModule",
     "LogPartition",
     "MixingError",
     "Multilinear",
@@ -59,9 +62,11 @@ __all__ = [
     "concentration_radius",
     "decimate",
     "dobrushin_margin",
+    "expectation",
     "find_interactions",
     "fit",
     "goodness_of_fit",
+    "interop",
     "lasso",
     "least_radius",
     "mixing_time",
