@@ -1,6 +1,7 @@
 """Seeds every test and docstring example, and gives the examples their imports."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pyro
@@ -8,6 +9,10 @@ import pytest
 import torch
 
 import pyro_ising
+
+# Triton reads this on import. Without a GPU, its interpreter runs the CUDA kernel on the CPU.
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
+collect_ignore_glob = [] if find_spec("triton") else ["*triton*"]
 
 
 @pytest.fixture(autouse=True)

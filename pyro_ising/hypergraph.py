@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Indices = NDArray[np.int64]
 T = TypeVar("T")
+Keys = TypeVarTuple("Keys")
 
 
 class Block(NamedTuple):
@@ -157,14 +158,14 @@ def offsets_of(counts: NDArray[np.integer]) -> Indices:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
-def cached_on_graph(derive: Callable[[Hypergraph], T]) -> Callable[[Hypergraph], T]:
-    """Compute once per graph, and keep the result exactly as long as the graph lives."""
+def cached_on_graph(derive: Callable[[Hypergraph, *Keys], T]) -> Callable[[Hypergraph, *Keys], T]:
+    """Compute once per graph and further arguments, and keep the result exactly as long as the graph lives."""
 
     @wraps(derive)
-    def cached(graph: Hypergraph) -> T:
-        if derive not in graph.derived:
+    def cached(graph: Hypergraph, /, *keys: *Keys) -> T:
+        if (derive, keys) not in graph.derived:
             with torch.inference_mode(False):
-                graph.derived[derive] = derive(graph)
-        return cast(T, graph.derived[derive])
+                graph.derived[derive, keys] = derive(graph, *keys)
+        return cast(T, graph.derived[derive, keys])
 
     return cached

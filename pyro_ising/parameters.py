@@ -36,8 +36,8 @@ class Parameters(NamedTuple):
     def device(self) -> torch.device:
         return self.field.device
 
-    def to(self, dtype: torch.dtype) -> Parameters:
-        return Parameters(self.graph, self.coupling.to(dtype), self.field.to(dtype))
+    def to(self, target: torch.dtype | torch.device) -> Parameters:
+        return Parameters(self.graph, self.coupling.to(target), self.field.to(target))
 
     def detach(self) -> Parameters:
         return Parameters(self.graph, self.coupling.detach(), self.field.detach())
@@ -81,7 +81,10 @@ class Parameters(NamedTuple):
         """Spins `(sets, draws, nodes)` with the clamped ones set to their values."""
         field = self.field[:, None]
         clamped = field.isinf()
-        return torch.where(clamped, field.sign().to(spins.dtype), spins) if clamped.any() else spins
+        # Asking a GPU whether any is clamped would cost more than the pass that it might save.
+        if spins.is_cpu and not clamped.any():
+            return spins
+        return torch.where(clamped, field.sign().to(spins.dtype), spins)
 
 
 def condition(

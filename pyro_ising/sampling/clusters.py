@@ -41,7 +41,7 @@ def suits_clusters(model: Parameters) -> Tensor:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    if not model.graph.is_pairwise or model.device.type != "cpu":
+    if not model.graph.is_pairwise:
         return model.field.new_zeros(model.num_sets, dtype=torch.bool)
     # Take a vertex for each sign of each node in each set, and join the signs that satisfy a coupling.
     coupling = model.coupling.numpy()

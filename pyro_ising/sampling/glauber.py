@@ -88,7 +88,7 @@ class Persistent(Sampler):
                 f"{model.num_nodes}. Give each Ising site a Persistent of its own."
             )
         # Pyro runs a model once without its particle plate, so the number of sets may change.
-        reused = self.spins.to(model.device)[torch.arange(model.num_sets) % len(self.spins)]
+        reused = self.spins.to(model.device)[torch.arange(model.num_sets, device=model.device) % len(self.spins)]
         self.spins = run(model.to(torch.float32), model.clamp(reused), self.sweeps)
         return self.spins
 

@@ -123,10 +123,12 @@ class Auto(Sampler):
             return diagnosed(kind, model.to(torch.float32), count, budget)
 
         def clusters(model: Parameters, count: int) -> Iterator[Outcome]:
-            suited = suits_clusters(model)
+            # Clusters are found on the CPU, so a model on another device moves there for the whole run.
+            on_cpu = model.to(torch.device("cpu"))
+            suited = suits_clusters(on_cpu)
             if suited.any():
-                for spins, report in run(Clusters, model.select_sets(suited), count):
-                    yield Outcome(spins, _renumbered(report, indices_of(suited)))
+                for spins, report in run(Clusters, on_cpu.select_sets(suited), count):
+                    yield Outcome(spins.to(model.device), _renumbered(report, indices_of(suited)))
 
         def give_up(model: Parameters, count: int) -> Iterator[Outcome]:
             raise MixingError(

@@ -118,7 +118,8 @@ def flip_globally(model: Parameters, spins: Tensor) -> Tensor:
     """Offer each chain its mirror image, in which all but the clamped spins are reversed."""
     mirrored = model.clamp(-spins)
     gain = model.field_energy(mirrored) - model.field_energy(spins)
-    if not model.graph.is_pairwise or model.field.isinf().any():
+    # Pairs are blind to the flip unless a spin is clamped. On a GPU, asking that would be a wait in every step.
+    if not (model.graph.is_pairwise and spins.is_cpu) or model.field.isinf().any():
         gain = gain + kernels.interaction(model, mirrored) - kernels.interaction(model, spins)
     # The heat-bath rule: Metropolis would flip a symmetric model back and forth for ever.
     return torch.where((torch.rand_like(gain) < gain.sigmoid())[..., None], mirrored, spins)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,16 +13,58 @@ from torch.testing import assert_close
 from pyro_ising import Ising, Topology
 from pyro_ising.parameters import Parameters
 from pyro_ising.sampling.kernels import noise, numba_kernel, torch_kernel
+from pyro_ising.sampling.kernels.layout import order_of
 from tests import reference
 from tests.reference import assert_law, frustrated, law, one_of
 
 CPU = torch.device("cpu")
-SWEEPS = 60
+CUDA = torch.cuda.is_available()
+SWEEPS = 2
 
 
-@pytest.fixture(params=[torch_kernel, numba_kernel], ids=["torch", "numba"])
-def kernel(request):
-    return request.param
+class OnDevice:
+    """A kernel that takes and returns CPU tensors, wherever it runs."""
+
+    def __init__(self, kernel, device):
+        self.kernel, self.device = kernel, device
+
+    def moved(self, model, *tensors):
+        return model.to(self.device), *(part.to(self.device) if torch.is_tensor(part) else part for part in tensors)
+
+    def sweep(self, *arguments):
+        # Odds may overflow to infinity, which the interpreter's NumPy would report.
+        with np.errstate(over="ignore"):
+            return self.kernel.sweep(*self.moved(*arguments)).cpu()
+
+    def interaction(self, *arguments):
+        return self.kernel.interaction(*self.moved(*arguments)).cpu()
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    """The Triton kernel as it would be scheduled on an H100, on a GPU if there is one."""
+    pytest.importorskip("triton")
+    from pyro_ising.sampling.kernels import triton_kernel
+
+    monkeypatch.setattr(triton_kernel, "count_processors", lambda device: 132)
+    return OnDevice(triton_kernel, torch.device("cuda") if CUDA else CPU)
+
+
+@pytest.fixture(params=["torch", "numba", "triton"])
+def kernel(request, monkeypatch):
+    if request.param != "triton":
+        return {"torch": torch_kernel, "numba": numba_kernel}[request.param]
+    triton = request.getfixturevalue("triton")
+    if not CUDA:
+        # The interpreter pays by the program, so a few very wide ones take all the chains.
+        module = triton.kernel
+        monkeypatch.setattr(module, "schedule", lambda _, chains, __: (module.Tile(widest(chains), 2, 1), 1))
+        monkeypatch.setattr(module, "DENSE_TILE", module.Tile(2**13, 16, 1))
+    return triton
+
+
+def widest(chains):
+    return min(1 << (chains - 1).bit_length(), 2**19)
 
 
 def flat(ising):
@@ -35,10 +78,40 @@ def run(kernel, model, chains, sweeps=SWEEPS, *, start=1, scale=None, bounding=F
     return kernel.sweep(model, spins, seeds, sweeps, scale, bounding)
 
 
+def law_after(ising, given=None, sweeps=SWEEPS):
+    """The exact law after sweeps from all +1, a node at a time. Unlike the equilibrium, it shows the order too."""
+    size = ising.topology.num_nodes
+    weights = law(ising).view([2] * size)
+    chances = torch.zeros_like(weights)
+    chances[(1,) * size] = 1
+    for node in sweeps * order_of(ising.topology.hypergraph).nodes.tolist():
+        allowed = (
+            weights
+            if given is None
+            else weights * (reference.states(size)[:, node] * given[node] >= 0).view_as(weights)
+        )
+        chances = chances.sum(node, keepdim=True) * allowed / allowed.sum(node, keepdim=True)
+    return chances.flatten()
+
+
+def assert_agrees_with_torch(kernel, model, chains, bounding):
+    seeds = noise.draw_seeds((model.num_sets, chains), CPU)
+    start = torch.randint(3, (model.num_sets, chains, model.num_nodes)) - 1
+    options = {"seeds": seeds, "bounding": bounding, "start": start if bounding else start | 1}
+    options["scale"] = torch.rand(seeds.shape) + 0.5
+    assert_close(run(kernel, model, chains, **options), run(torch_kernel, model, chains, **options))
+
+
 @pytest.mark.parametrize("counts", [{2: 12}, {2: 8, 3: 3, 4: 2}, {3: 5}, {6: 1}], ids=str)
 def test_shared_parameters_give_the_law(kernel, counts):
     ising = frustrated(counts=counts)
-    assert_law(run(kernel, flat(ising), 30_000), law(ising))
+    assert_law(run(kernel, flat(ising), 30_000), law_after(ising))
+
+
+@pytest.mark.parametrize("counts", [{2: 12}, {2: 8, 3: 3, 4: 2}, {3: 5}, {6: 1}], ids=str)
+def test_many_sweeps_reach_equilibrium(counts):
+    ising = frustrated(counts=counts)
+    assert_law(run(numba_kernel, flat(ising), 30_000, 60), law(ising))
 
 
 @pytest.mark.parametrize("chains", [1, 5, 70])
@@ -48,14 +121,14 @@ def test_each_set_gives_its_law_with_its_clamps(kernel, chains):
     model = flat(ising)._replace(field=torch.where(given != 0, given * math.inf, ising.field).float())
     draws = run(kernel, model.select_sets(torch.arange(3).repeat(7000 // chains)), chains)
     for index in range(3):
-        assert_law(draws[index::3], law(one_of(ising, index), given[index]))
+        assert_law(draws[index::3], law_after(one_of(ising, index), given[index]))
 
 
 def test_scale_multiplies_the_couplings_alone(kernel):
     ising = frustrated()
     draws = run(kernel, flat(ising), 30_000, scale=torch.tensor([[0.0, 0.5, 1.2]]).repeat(1, 10_000))
     for index, scale in enumerate([0.0, 0.5, 1.2]):
-        assert_law(draws[0, index::3], law(Ising(ising.topology, scale * ising.coupling, ising.field)))
+        assert_law(draws[0, index::3], law_after(Ising(ising.topology, scale * ising.coupling, ising.field)))
 
 
 def test_rare_states_keep_their_probability(kernel):
@@ -67,17 +140,48 @@ def test_rare_states_keep_their_probability(kernel):
 
 @pytest.mark.parametrize(("sets", "chains"), [(1, 1), (2, 1), (1, 9), (4, 3), (1, 130), (100, 1), (3, 40)])
 @pytest.mark.parametrize("bounding", [False, True])
-def test_the_kernels_agree_at_every_block_width(sets, chains, bounding):
+def test_numba_agrees_at_every_block_width(sets, chains, bounding):
     """The law tests use wide blocks. This carries them over to the others."""
     model = flat(frustrated(37, batch=(sets,), counts={2: 50, 3: 9}))
-    seeds = noise.draw_seeds((sets, chains), CPU)
-    options = {"seeds": seeds, "bounding": bounding, "start": int(not bounding)}
-    assert_close(run(numba_kernel, model, chains, 3, **options), run(torch_kernel, model, chains, 3, **options))
+    assert_agrees_with_torch(numba_kernel, model, chains, bounding)
 
 
 def test_a_single_long_chain_agrees_across_noise_buffers():
-    model, seeds = flat(Ising(Topology.grid(41, 31), 0.3, 0.1)), noise.draw_seeds((1, 1), CPU)
-    assert_close(run(numba_kernel, model, 1, 3, seeds=seeds), run(torch_kernel, model, 1, 3, seeds=seeds))
+    assert_agrees_with_torch(numba_kernel, flat(Ising(Topology.grid(41, 31), 0.3, 0.1)), 1, False)
+
+
+@pytest.mark.parametrize(
+    ("width", "shares", "sets", "chains", "higher", "bounding"),
+    [(1, 1, 1, 1, True, True), (8, 2, 1, 3, False, False), (64, 1, 13, 5, False, True), (64, 2, 2, 3, True, False)],
+)
+def test_triton_agrees_on_every_tile(triton, monkeypatch, width, shares, sets, chains, higher, bounding):
+    """On a path that fills more than a tile, with a hub that does too."""
+    (tile,) = (tile for tile in triton.kernel.SPARSE_TILES if tile.width == width)
+    monkeypatch.setattr(triton.kernel, "schedule", lambda *_: (tile, shares))
+    size = 4 * tile.height + 7
+    terms = [(node, node + 1) for node in range(1, size - 1)] + [(0, node) for node in range(1, size, 2)]
+    topology = Topology(size, terms + higher * [(1, 4, 8), (0, 2, 5, 11)])
+    ising = Ising(topology, 0.3 * torch.randn(sets, topology.num_terms), 0.3 * torch.randn(sets, size))
+    assert_agrees_with_torch(triton, flat(ising), chains, bounding)
+
+
+@pytest.mark.parametrize(("scale", "sets", "bounding"), [(0.1, 1, False), (0.03, 3, True), (3.0, 1, False)])
+def test_triton_agrees_on_dense_graphs(triton, scale, sets, bounding):
+    model = flat(frustrated(41, batch=(sets,), scale=scale, counts={2: 500}))
+    field = torch.where(torch.rand(model.field.shape) < 0.1, model.field * math.inf, model.field)
+    assert_agrees_with_torch(triton, model._replace(coupling=model.coupling[:1], field=field), 7, bounding)
+
+
+def test_triton_shares_a_block_only_when_the_device_would_idle(triton):
+    small, large = Topology.grid(40, 40).hypergraph, Topology.grid(512, 512).hypergraph
+    schedules = [triton.kernel.schedule(*case, 132) for case in [(small, 8), (small, 65_536), (large, 1)]]
+    assert [(tile.width, shares > 1) for tile, shares in schedules] == [(1, False), (64, False), (1, True)]
+
+
+def test_triton_compiles_for_an_h100(triton):
+    command = [sys.executable, "-m", "tests.sampling.compile_triton"]
+    lines = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True).splitlines()
+    assert [line.split()[:2] for line in lines] == 6 * [["sweep_sparse", "sm_90"]] + 2 * [["sweep_dense", "sm_90"]]
 
 
 def test_noise_is_splitmix64():
@@ -92,8 +196,9 @@ def test_a_bounding_chain_holds_every_start(kernel):
     model, seeds = flat(frustrated(scale=0.15)), noise.draw_seeds((1, 300), CPU)
     bound = run(kernel, model, 300, 3, start=0, bounding=True, seeds=seeds)
     assert 0.1 < (bound == 0).float().mean() < 0.9
-    for start in reference.states(6):
-        assert (run(kernel, model, 300, 3, start=start, seeds=seeds) * bound >= 0).all()
+    starts = reference.states(6).repeat_interleave(300, 0)
+    ends = run(kernel, model, len(starts), 3, start=starts, seeds=seeds.repeat(1, 64))
+    assert (ends.view(64, 300, 6) * bound >= 0).all()
 
 
 @pytest.mark.parametrize(("sets", "chains"), [(1, 1), (1, 100), (50, 2)])

@@ -5,8 +5,11 @@ Spins are int8 of shape `(sets, chains, nodes)`, and parameters are float32 with
 
 from __future__ import annotations
 
+from functools import cache
+from importlib.util import find_spec
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from pyro_ising.parameters import Parameters
@@ -37,7 +40,20 @@ class Kernel(Protocol):
 
 
 def kernel_for(spins: Tensor) -> Kernel:
-    return numba_kernel if spins.is_cpu else torch_kernel
+    if spins.is_cpu:
+        return numba_kernel
+    if spins.is_cuda and _triton_serves(spins.device):
+        from pyro_ising.sampling.kernels import triton_kernel
+
+        return triton_kernel
+    return torch_kernel
+
+
+@cache
+def _triton_serves(device: torch.device) -> bool:
+    # AMD's cards are "cuda" to torch too. Triton supports NVIDIA's from Ampere on.
+    is_supported = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_supported and find_spec("triton") is not None
 
 
 def sweep(

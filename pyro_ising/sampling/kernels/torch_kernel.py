@@ -27,17 +27,9 @@ def sweep(model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: T
     # Nodes go first, so that gathers copy whole rows of chains.
     state = spins.permute(2, 0, 1).to(torch.float32, memory_format=torch.contiguous_format)
     coupling, field = model.coupling.T[..., None], model.field.T[..., None]
-    classes = [
-        (
-            steps,
-            nodes.to(spins.device),
-            [_Links(*(part.to(spins.device) for part in group)) for group in groups],
-        )
-        for steps, nodes, groups in _colour_classes(model.graph)
-    ]
     for done in range(sweeps):
         thresholds = noise.thresholds(noise.advance(seeds, model.num_nodes, done), model.num_nodes)
-        for steps, nodes, groups in classes:
+        for steps, nodes, groups in _colour_classes(model.graph, spins.device):
             pull = state.new_zeros(len(nodes), *seeds.shape)
             doubt = torch.zeros_like(pull)
             for targets, terms, partners in groups:
@@ -57,7 +49,10 @@ def interaction(model: Parameters, spins: Tensor) -> Tensor:
 
 
 @cached_on_graph
-def _colour_classes(graph: Hypergraph) -> list[tuple[slice, Tensor, list[_Links]]]:
+def _colour_classes(graph: Hypergraph, device: torch.device) -> list[tuple[slice, Tensor, list[_Links]]]:
+    def as_index(array: Compact) -> Tensor:
+        return torch.as_tensor(array.astype(np.int64), device=device)
+
     layout = layout_of(graph)
     classes = []
     for first, last in pairwise(layout.colour_starts.tolist()):
@@ -69,15 +64,11 @@ def _colour_classes(graph: Hypergraph) -> list[tuple[slice, Tensor, list[_Links]
             chosen = links[orders == order]
             partners = layout.higher_partners[layout.partner_starts[chosen] + np.arange(order - 1)[:, None]]
             groups.append((targets[orders == order], layout.higher_terms[chosen], partners))
-        tensors = [_Links(*map(_as_index, group)) for group in groups]
-        classes.append((slice(first, last), _as_index(layout.nodes[first:last]), tensors))
+        tensors = [_Links(*map(as_index, group)) for group in groups]
+        classes.append((slice(first, last), as_index(layout.nodes[first:last]), tensors))
     return classes
 
 
 def _links_into(starts: Compact) -> tuple[Compact, Compact]:
     targets = np.repeat(np.arange(len(starts) - 1, dtype=np.uint32), np.diff(starts))
     return np.arange(starts[0], starts[-1], dtype=np.uint32), targets
-
-
-def _as_index(array: Compact) -> Tensor:
-    return torch.from_numpy(array.astype(np.int64))
