@@ -3,7 +3,10 @@
 from pyro_ising import interop, models
 from pyro_ising.bayes import priors
 from pyro_ising.bayes.calibration import calibrate
+from pyro_ising.bayes.exchange import Exchange
 from pyro_ising.bayes.hidden import HiddenSpinGuide
+from pyro_ising.bayes.inference import posterior
+from pyro_ising.bayes.result import Posterior
 from pyro_ising.chain import Chain
 from pyro_ising.checks import statistics
 from pyro_ising.checks.concentration import (
@@ -18,6 +21,8 @@ from pyro_ising.checks.goodness import GoodnessOfFit, goodness_of_fit, rejected_
 from pyro_ising.checks.multilinear import Multilinear, TableStatistic, TwoSample, neighbor_correlation
 from pyro_ising.checks.predictive import PredictiveCheck, posterior_predictive
 from pyro_ising.distribution import Ising
+from pyro_ising.learning.bootstrapping import Bootstrap, bootstrap
+from pyro_ising.learning.comparison import Comparison, compare
 from pyro_ising.learning.decimation import decimate
 from pyro_ising.learning.fitting import fit
 from pyro_ising.learning.interactions import find_interactions, triplet_errors
@@ -36,8 +41,11 @@ from pyro_ising.topology import Topology
 __all__ = [
     "Auto",
     "BestState",
+    "Bootstrap",
     "Chain",
+    "Comparison",
     "Draws",
+    "Exchange",
     "Fit",
     "FitWarning",
     "Glauber",
@@ -50,6 +58,7 @@ __all__ = [
     "Multilinear",
     "Path",
     "Persistent",
+    "Posterior",
     "PredictiveCheck",
     "Recovery",
     "Report",
@@ -58,7 +67,9 @@ __all__ = [
     "Topology",
     "TwoSample",
     "as_spins",
+    "bootstrap",
     "calibrate",
+    "compare",
     "concentration_radius",
     "decimate",
     "dobrushin_margin",
@@ -72,6 +83,7 @@ __all__ = [
     "mixing_time",
     "models",
     "neighbor_correlation",
+    "posterior",
     "posterior_predictive",
     "priors",
     "read_spins",

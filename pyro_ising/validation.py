@@ -144,8 +144,8 @@ def checked_spins(name: str, spins: Tensor, num_nodes: int, dtype: torch.dtype) 
             strays = spins.detach()[~is_spin]
             if strays.isnan().any():
                 raise ValueError(
-                    f"{name} must hold only -1 and +1, but has NaN. Missing spins can't be scored: "
-                    "drop those rows, or mask them and fill them with any spins."
+                    f"{name} must hold only -1 and +1, but has NaN. Missing spins can't be scored as they are. "
+                    "Wrap a Pyro model in calibrate, which imputes them, or fill them with sample(given=...)."
                 )
             raise ValueError(
                 f"{name} must hold only -1 and +1, but has {preview(strays.unique().tolist())}. "

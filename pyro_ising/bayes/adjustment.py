@@ -1,8 +1,4 @@
-"""An affine map of one site's parameters, through which its pseudo-likelihood has the right curvature.
-
-With H the curvature and V the score's covariance, the estimate's covariance is H⁻¹VH⁻¹, where a posterior on the
-raw pseudo-likelihood has H⁻¹. Scoring the data at `centre + C·(parameters − centre)`, with CᵀHC = HV⁻¹H, mends that
-and keeps the function's shape (Ribatet, Cooley and Davison's curvature adjustment).
+"""An affine map of one site's parameters, through which its pseudo-likelihood has the `Sandwich`'s spread.
 
 The map acts on couplings and fields, within the directions that the model's latents can move them. So priors,
 however they are parameterised, are left alone.
@@ -16,18 +12,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_ising.bayes.sandwich import Sandwich
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import read_dataset
 from pyro_ising.learning.design import Design
+from pyro_ising.learning.lost_information import less_lost, spread_within_rows
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.uncertainty import score_covariance
-from pyro_ising.polynomial import local_fields
+from pyro_ising.polynomial import evaluate, local_fields
 from pyro_ising.pseudolikelihood import curvatures, log_pseudolikelihood, residuals
 from pyro_ising.validation import shape_of, with_batch_axes
 
 # H and V come from rows simulated at the mode, which works with one observed row or fewer rows than parameters.
 _LEAST_ROWS = 1000
 _ROWS_PER_DIRECTION = 10
+_LEAST_COPIES = 8
 _VALUES_PER_PASS = 2**22
 
 
@@ -38,10 +37,16 @@ class Adjustment:
     centre: tuple[Tensor, ...]
     basis: tuple[Tensor, ...]  # (*centre.shape, directions), with orthonormal columns
     stretch: Tensor  # C − I, in that basis
+    shift: Tensor | float = 0.0  # from the peak of the observed cells to that of their completions, in that basis
 
     @classmethod
-    def at(cls, ising: Ising, jacobian: tuple[Tensor, ...], data: Tensor, weights: Tensor) -> Adjustment:
-        """For a site at its mode. `weights` counts each row of `data`, and has the site's whole batch shape."""
+    def at(
+        cls, ising: Ising, jacobian: tuple[Tensor, ...], data: Tensor, scored: Tensor, weights: Tensor
+    ) -> Adjustment:
+        """For a site at its mode. `weights` counts each row, and has the site's whole batch shape.
+
+        `scored` is `(copies, *batch, nodes)`: the completions of `data`, or a single copy if it is complete.
+        """
         mode = tuple(part.detach().double() for part in padded_parameters(ising, weights.dim()))
         flat = _orthonormal(torch.cat([part.flatten(0, -2) for part in jacobian]).double())
         pieces = flat.split([part.numel() for part in mode])
@@ -52,21 +57,30 @@ class Adjustment:
 
         # Where no simulated spin ever moves, there is nothing to calibrate: the floor leaves those directions be.
         floor = 1e-7 * curvature.diagonal().max().clamp(min=1e-9) * torch.eye(len(curvature)).to(curvature)
-        root = torch.linalg.cholesky(curvature + floor)
-        whiten = torch.linalg.inv(root)
-        ratios, axes = torch.linalg.eigh(whiten @ (covariance + floor) @ whiten.T)
-        stretch = whiten.T @ (axes * (ratios.clamp(min=0.1).rsqrt() - 1)) @ axes.T @ root.T
+        curvature, covariance = curvature + floor, covariance + floor
+        observed = curvature
+        if data.isnan().any():
+            lost_curvature, lost_covariance = _lost_moments(ising, mode, basis, data, weights)
+            observed = less_lost(curvature, lost_curvature)
+            inflation = curvature @ torch.linalg.inv(observed)
+            covariance = less_lost(covariance, lost_covariance) + lost_covariance / len(scored)
+            covariance = inflation @ covariance @ inflation.T
+        sandwich = Sandwich(curvature, covariance)
+        stretch = sandwich.stretch(sandwich.ratios.rsqrt() - 1)
 
         # The map must fix the pseudo-likelihood's own peak, which the prior has pulled the mode away from.
         def score(coupling: Tensor, field: Tensor) -> Tensor:
-            return (log_pseudolikelihood(ising.topology.hypergraph, coupling, field, data.double()) * weights).sum()
+            by_row = log_pseudolikelihood(ising.topology.hypergraph, coupling, field, scored.double()).mean(0)
+            return (by_row * weights).sum()
 
         slope = torch.cat([part.flatten() for part in torch.func.grad(score, (0, 1))(*mode)]) @ flat
-        while (step := torch.linalg.solve(curvature + floor, slope)).isfinite().all() and (flat @ step).abs().max() > 1:
+        while (step := torch.linalg.solve(observed + floor, slope)).isfinite().all() and (flat @ step).abs().max() > 1:
             floor = 10 * floor
+        shift = torch.linalg.solve(curvature + floor, slope) - step
         centre = tuple(part + directions @ step for part, directions in zip(mode, basis, strict=True))
         dtype = ising.field.dtype
-        return cls(tuple(part.to(dtype) for part in centre), tuple(part.to(dtype) for part in basis), stretch.to(dtype))
+        centre, basis = (tuple(part.to(dtype) for part in parts) for parts in (centre, basis))
+        return cls(centre, basis, stretch.to(dtype), shift.to(dtype))
 
     def __call__(self, ising: Ising) -> Ising:
         """The site's distribution with its parameters mapped. Axes left of the data's, such as particles, pass."""
@@ -77,7 +91,7 @@ class Adjustment:
             (part - centre).where(centre.isfinite(), 0).flatten(-axes) @ basis.flatten(0, -2)
             for part, centre, basis in zip(parameters, self.centre, self.basis, strict=True)
         ]
-        change = (offsets[0] + offsets[1]) @ self.stretch.T
+        change = (offsets[0] + offsets[1]) @ self.stretch.T + self.shift
         coupling, field = (
             part + torch.unflatten(change @ basis.flatten(0, -2).T, -1, shape_of(basis)[:-1])
             for part, basis in zip(parameters, self.basis, strict=True)
@@ -122,12 +136,38 @@ def _simulated_moments(
 
     curvature, covariance = spins.new_zeros(2, directions, directions)
     for rows in spins.split(max(_VALUES_PER_PASS // (spins[0].numel() * directions), 1)):
-        fields = local_fields(topology.hypergraph, mode[0], mode[1], rows)[..., None, :]
-        # How each direction moves each local field: (..., directions, nodes).
-        moves = local_fields(topology.hypergraph, basis[0].mT, basis[1].mT, rows[..., None, :])
+        fields, moves = _fields_and_moves(ising, mode, basis, rows)
         moves = moves * weights.sqrt()[..., None, None]
         bent = (moves * curvatures(fields).sqrt()).mT.reshape(-1, directions)
         scores = (moves * residuals(fields, rows[..., None, :])).sum(-1).reshape(-1, directions)
         curvature += bent.T @ bent
         covariance += scores.T @ scores
     return curvature, covariance
+
+
+def _lost_moments(
+    ising: Ising, mode: tuple[Tensor, ...], basis: tuple[Tensor, ...], data: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What the missing cells take from H and from V, in the basis."""
+    directions = basis[0].shape[-1]
+    copies = max(math.ceil(_LEAST_ROWS / int(data.isnan().any(-1).sum())), _LEAST_COPIES)
+    model = Ising(ising.topology, mode[0], mode[1], sampler=ising.sampler).expand(weights.shape)
+    scores, statistics = [], []
+    for rows in model.sample((copies,), given=data).split(max(_VALUES_PER_PASS // (data.numel() * directions), 1)):
+        fields, moves = _fields_and_moves(ising, mode, basis, rows)
+        scores.append((moves * residuals(fields, rows[..., None, :])).sum(-1))
+        statistics.append(evaluate(ising.topology.hypergraph, basis[0].mT, basis[1].mT, rows[..., None, :]))
+    score, statistic = (
+        spread_within_rows(torch.cat(parts).view(copies, -1, directions), weights.flatten())
+        for parts in (scores, statistics)
+    )
+    return score.T @ statistic, score.T @ score
+
+
+def _fields_and_moves(
+    ising: Ising, mode: tuple[Tensor, ...], basis: tuple[Tensor, ...], rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The local fields `(..., 1, nodes)`, and how each direction moves them, `(..., directions, nodes)`."""
+    graph = ising.topology.hypergraph
+    fields = local_fields(graph, mode[0], mode[1], rows)[..., None, :]
+    return fields, local_fields(graph, basis[0].mT, basis[1].mT, rows[..., None, :])

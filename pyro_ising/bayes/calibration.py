@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import pyro
 import torch
-from numpy.typing import NDArray
 from pyro import poutine
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
-from pyro.infer.mcmc.util import initialize_model
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from pyro_ising.bayes.adjustment import Adjustment, padded_parameters
-from pyro_ising.distribution import Ising
+from pyro_ising.bayes.completed import Completed, draw_completions
+from pyro_ising.bayes.latents import Latents, Model, ising_at
 from pyro_ising.sites import refuse_estimated
 from pyro_ising.validation import holds, shape_of
 
-Model = Callable[..., Any]
-
 MAX_LATENTS = 20_000
 MAX_JACOBIAN_ENTRIES = 200_000_000
+
+_MOST_IMPUTATIONS = 30
 
 
 def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
@@ -34,6 +34,8 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
     rescales each direction in which the latents move an Ising site's parameters. It holds for many rows or one
     network, and for parameters that are any smooth function of the latents. It is a large-sample correction, and
     doesn't make the model's density a likelihood, so don't compare models by it.
+
+    The data may have NaN for missing cells. They are imputed from the model, and the spread allows for them.
 
     Args:
         model: A Pyro model whose Ising sites are observed, and not subsampled.
@@ -55,32 +57,45 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
         True
     """
     with poutine.block(), pyro.validation_enabled(False), torch.enable_grad():
-        names = _pseudolikelihood_sites(poutine.trace(InitMessenger(init_to_median)(model)).get_trace(*args, **kwargs))
+        trace: Any = poutine.trace(InitMessenger(init_to_median)(model)).get_trace(*args, **kwargs)
+        names = _pseudolikelihood_sites(trace)
         if not names:
             return model
-        start, potential, transforms, _ = initialize_model(model, args, kwargs, init_strategy=init_to_median)
-        sizes = [value.numel() for value in start.values()]
-        if not sizes:
-            raise ValueError("The model has no continuous latent sites, so there is no posterior to calibrate.")
 
-        def unflatten(flat: Tensor) -> dict[str, Tensor]:
-            pieces = zip(start.items(), flat.split(sizes), strict=True)
-            return {name: piece.view_as(like).to(like) for (name, like), piece in pieces}
+        def sites_at(point: Tensor) -> Any:
+            return poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
 
-        flat = torch.cat([value.detach().flatten() for value in start.values()])
-        mode = _minimise(lambda flat: potential(unflatten(flat)), flat).requires_grad_()
-        latents = {name: transforms[name].inv(value) for name, value in unflatten(mode).items()}
-        sites: Any = poutine.trace(poutine.condition(model, latents)).get_trace(*args, **kwargs).nodes
-        return _Calibrated(model, {name: (sites[name]["value"], _adjustment(sites[name], mode)) for name in names})
+        complete = _Complete({})
+        complete.redraw({name: trace.nodes[name] for name in names})
+        latents = Latents(complete(model), args, kwargs)
+        mode, previous = latents.mode(latents.start), math.inf
+        # Stochastic EM, until noise dominates its gains. The adjustment's Newton step goes the rest of the way.
+        for _ in range(_MOST_IMPUTATIONS if complete.completions else 0):
+            sites = sites_at(mode)
+            complete.redraw({name: sites[name] for name in names})
+            before, mode = float(latents.potential(mode).detach()), latents.mode(mode)
+            if (gain := before - float(latents.potential(mode).detach())) >= previous:
+                break
+            previous = gain
+        sites = sites_at(mode.requires_grad_())
+        complete.redraw({name: sites[name] for name in names})
+        adjustments = {name: _adjustment(sites[name], mode, complete.completions.get(name)) for name in names}
+        return _Calibrated(
+            model, {name: (sites[name]["value"], adjustments[name]) for name in names}, complete.completions
+        )
 
 
 class _Calibrated:
-    def __init__(self, model: Model, sites: dict[str, tuple[Tensor, Adjustment]]) -> None:
-        self.model = model
+    completions: Mapping[str, Tensor] = MappingProxyType({})  # for those that were saved without any
+
+    def __init__(
+        self, model: Model, sites: dict[str, tuple[Tensor, Adjustment]], completions: Mapping[str, Tensor]
+    ) -> None:
+        self.model, self.completions = model, completions
         self.sites = {name: (data.detach().clone(), adjustment) for name, (data, adjustment) in sites.items()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Adjust(self.sites):
+        with _Complete(self.completions), _Adjust(self.sites):
             return self.model(*args, **kwargs)
 
 
@@ -93,25 +108,37 @@ class _Adjust(Messenger):
         if msg["name"] not in self.sites or not msg["is_observed"]:
             return
         data, adjustment = self.sites[msg["name"]]
-        if shape_of(msg["value"]) != shape_of(data) or holds(msg["value"] == data) is False:
+        if shape_of(msg["value"]) != shape_of(data) or holds(msg["value"].nan_to_num() == data.nan_to_num()) is False:
             raise ValueError(
                 f"The site {msg['name']!r} has other data than it was calibrated for. Call calibrate with the new data."
             )
         msg["fn"] = adjustment(msg["fn"])
 
 
+class _Complete(Messenger):
+    def __init__(self, completions: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.completions = completions
+
+    def redraw(self, sites: dict[str, Any]) -> None:
+        incomplete = {name: site for name, site in sites.items() if site["value"].isnan().any()}
+        self.completions = {name: draw_completions(site["fn"], site["value"]) for name, site in incomplete.items()}
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.completions and msg["is_observed"]:
+            msg["fn"] = Completed(msg["fn"], self.completions[msg["name"]])
+
+
 def _pseudolikelihood_sites(trace: Any) -> list[str]:
     latents = sum(site["value"].numel() for _, site in prune_subsample_sites(trace).iter_stochastic_nodes())  # type: ignore[union-attr]
     names = []
     for name, site in trace.nodes.items():
-        if site["type"] != "sample":
+        if site["type"] != "sample" or (ising := ising_at(site)) is None:
             continue
-        ising = site["fn"]
-        while hasattr(ising, "base_dist"):
-            ising = ising.base_dist
-        if isinstance(ising, Ising) and ising.likelihood == "estimated":
+        if ising.likelihood == "estimated":
             refuse_estimated()
-        if not isinstance(ising, Ising) or ising.likelihood != "pseudo":
+        # An exact site has no way to score missing cells, so with them it is calibrated too.
+        if ising.likelihood != "pseudo" and not (ising.likelihood == "exact" and site["value"].isnan().any()):
             continue
         if ising is not site["fn"]:
             raise ValueError(f"calibrate needs a bare Ising at {name!r}. Use pyro.plate and poutine.mask around it.")
@@ -127,27 +154,13 @@ def _pseudolikelihood_sites(trace: Any) -> list[str]:
     return names
 
 
-def _minimise(potential: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
-    """The potential needn't be convex or smooth, so it goes to a general optimiser. A rough mode is enough."""
-    from scipy.optimize import minimize
-
-    def evaluate(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-        point = torch.tensor(values).to(start).requires_grad_()
-        value = potential(point)
-        (gradient,) = torch.autograd.grad(value, point)
-        # A finite wall, which the line search can back away from.
-        return value.nan_to_num(1e30, 1e30).item(), gradient.nan_to_num(0, 0, 0).double().cpu().numpy()
-
-    result = minimize(evaluate, start.double().cpu().numpy(), jac=True, method="L-BFGS-B", options={"maxiter": 500})
-    return torch.tensor(result.x).to(start)
-
-
-def _adjustment(site: Any, latents: Tensor) -> Adjustment:
+def _adjustment(site: Any, latents: Tensor, completions: Tensor | None) -> Adjustment:
     ising, data = site["fn"], site["value"]
     weights = torch.as_tensor(site["scale"]).detach() * torch.as_tensor(True if site["mask"] is None else site["mask"])
     shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
     jacobian = tuple(_jacobian(part, latents) for part in padded_parameters(ising, len(shape)))
-    return Adjustment.at(ising, jacobian, data, weights.to(data.device, torch.float64).expand(shape))
+    scored = data.expand(1, *shape, -1) if completions is None else completions
+    return Adjustment.at(ising, jacobian, data, scored, weights.to(data.device, torch.float64).expand(shape))
 
 
 def _jacobian(output: Tensor, latents: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ class Prior(ABC):
     @abstractmethod
     def _couplings(self, name: str, graph: Hypergraph) -> Tensor: ...
 
-    def _scale_of(self, order: int) -> float:
+    def scale_of(self, order: int) -> float:
+        """The scale for terms of this order."""
         if not isinstance(self.scale, Mapping):
             return self.scale
         if order not in self.scale:
@@ -58,7 +59,7 @@ class Prior(ABC):
         return self.scale[order]
 
     def _scales(self, graph: Hypergraph) -> Tensor:
-        return _by_term(graph, torch.tensor([self._scale_of(block.order) for block in graph.blocks()]))
+        return _by_term(graph, torch.tensor([self.scale_of(block.order) for block in graph.blocks()]))
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class Horseshoe(Prior):
     expected_edges: float | None = None
 
     def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
-        share = _expected_share(graph, self.expected_edges)
-        medians = torch.tensor([_global_median(share, self._scale_of(block.order)) for block in graph.blocks()])
+        share = expected_share(graph, self.expected_edges)
+        medians = torch.tensor([global_median(share, self.scale_of(block.order)) for block in graph.blocks()])
         overall = medians * _standard(f"{name}_global", len(medians)).exp()
         local = pyro.sample(f"{name}_local", dist.HalfCauchy(torch.ones(graph.num_terms)).to_event(1))
         spread, slab = _by_term(graph, overall) * local, self._scales(graph)
@@ -118,9 +119,9 @@ class Horseshoe(Prior):
 class SpikeAndSlab(Prior):
     """Each coupling is zero, or with probability `inclusion` normal with standard deviation `scale`.
 
-    NUTS and guides can't move between a point and a density, so `sample` is a **continuous relaxation**. It
-    multiplies the slab by a steep gate between 0 and 1, recorded as `{name}_relaxed_inclusion`, which is over a half
-    with probability `inclusion`.
+    `posterior` uses the point mass at zero. NUTS and guides can't move between a point and a density, so `sample`
+    is a **continuous relaxation**. It multiplies the slab by a steep gate between 0 and 1, recorded as
+    `{name}_relaxed_inclusion`, which is over a half with probability `inclusion`.
 
     Args:
         inclusion: A probability, or a `Beta` distribution from which each term order draws its own.
@@ -149,7 +150,7 @@ class SpikeAndSlab(Prior):
             rates = dist.Beta(self.inclusion.concentration1, self.inclusion.concentration0)
             share = _by_term(graph, pyro.sample(f"{name}_rate", rates.expand([len(graph.blocks())]).to_event(1)))
         else:
-            share = torch.tensor(self.inclusion or _expected_share(graph, self.expected_edges))
+            share = torch.tensor(self.inclusion or expected_share(graph, self.expected_edges))
         margin = _standard(f"{name}_gate", graph.num_terms) + torch.special.ndtri(share)
         gate = pyro.deterministic(f"{name}_relaxed_inclusion", torch.sigmoid(margin / _RELAXATION_WIDTH), event_dim=1)
         return _non_centred(name, gate * self._scales(graph), graph)
@@ -167,7 +168,7 @@ def _by_term(graph: Hypergraph, by_order: Tensor) -> Tensor:
     return by_order[..., torch.from_numpy(np.unique(graph.orders, return_inverse=True)[1])]
 
 
-def _expected_share(graph: Hypergraph, expected_edges: float | None) -> float:
+def expected_share(graph: Hypergraph, expected_edges: float | None) -> float:
     if expected_edges is None:
         return min(graph.num_nodes / graph.num_terms, 0.5)
     if not 0 < expected_edges < graph.num_terms:
@@ -176,7 +177,7 @@ def _expected_share(graph: Hypergraph, expected_edges: float | None) -> float:
 
 
 @cache
-def _global_median(share: float, slab: float) -> float:
+def global_median(share: float, slab: float) -> float:
     """The median of the log-normal global scale at which that share of the couplings is expected to be present."""
     from scipy import optimize, stats
 

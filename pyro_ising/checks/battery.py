@@ -13,7 +13,8 @@ from pyro_ising.distribution import Ising
 
 class Battery:
     """Attributes:
-    observed: The data's values, `()` for a lone scalar statistic and otherwise `(k,)`.
+    observed: The data's values, averaged if several completions are given: `()`
+        for a lone scalar statistic and otherwise `(k,)`.
     names: A name for each value.
     """
 
@@ -22,7 +23,7 @@ class Battery:
         if isinstance(statistics, Sequence):
             named = {f"Statistic {position}": statistic for position, statistic in enumerate(statistics)}
         else:
-            named = statistics if isinstance(statistics, Mapping) else {"The statistic": statistics}
+            named = statistics if isinstance(statistics, Mapping) else {_name_of(statistics): statistics}
         if not named or not all(map(callable, named.values())):
             raise TypeError(f"statistic must be a callable, such as a Multilinear, or several, got {statistics!r}.")
         self._statistics = [bind(statistic, model) for statistic in named.values()]
@@ -34,7 +35,7 @@ class Battery:
             for name, part in zip(named, parts, strict=True)
             for index in range(part[0, 0].numel())
         )
-        self.observed = self.shaped(_join(parts).mean(1))[0]
+        self.observed = self.shaped(_join(parts).mean((0, 1))[None])[0]
 
     def __call__(self, tables: Tensor) -> Tensor:
         """float64 values `(data sets, rows or 1, k)`, whose mean over the middle axis is the statistics."""
@@ -43,6 +44,11 @@ class Battery:
     def shaped(self, values: Tensor) -> Tensor:
         """Values `(data sets, k)` as the user's statistic would give them."""
         return (values[:, 0] if self._is_scalar else values).to(self._dtype)
+
+
+def _name_of(statistic: Statistic) -> str:
+    name: str = getattr(statistic, "__name__", "")
+    return name if name.isidentifier() else "The statistic"
 
 
 def _join(parts: list[Tensor]) -> Tensor:

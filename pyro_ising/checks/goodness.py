@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -62,6 +62,8 @@ def goodness_of_fit(
 ) -> GoodnessOfFit:
     """Test a fitted model by ranking the data's statistic among those of simulated data sets.
 
+    Missing cells are filled by one draw from the model, so with them the observed value is random too.
+
     Args:
         fitted: The fit to these data. An `Ising` is tested as it stands, with its parameters taken as known.
         statistic: A callable from spins `(..., nodes)` to `(...)` or `(..., k)`, or a `TableStatistic`,
@@ -83,6 +85,9 @@ def goodness_of_fit(
     observed, origins = one_row_each(observed)
     if model.batch_shape:
         model = Ising(model.topology, model.coupling[origins], model.field[origins], sampler=model.sampler)
+    if observed.is_incomplete:
+        # A table that the model has completed is a draw from it, if it is right. An average of several isn't.
+        observed = replace(observed, spins=model.sample(given=observed.spins).to(observed.spins))
     battery, sampler = Battery(statistic, model, observed.spins), sampler or model.sampler
     calibration, source = None, Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
     if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_ising.bayes.result import Posterior
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.multilinear import Statistics
 from pyro_ising.checks.ranking import reading, two_sided_p_value
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import read_dataset
+from pyro_ising.learning.dataset import read_dataset, read_one_like
 from pyro_ising.learning.simulation import one_row_each, simulate_each
 from pyro_ising.spins import Data
 from pyro_ising.validation import with_batch_axes
+
+_COMPLETIONS = 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,14 +45,18 @@ class PredictiveCheck:
 
 
 @torch.no_grad()
-def posterior_predictive(data: Data, post: Ising, statistic: Statistics, *, weights: Data = None) -> PredictiveCheck:
+def posterior_predictive(
+    data: Data, post: Posterior | Ising, statistic: Statistics, *, weights: Data = None
+) -> PredictiveCheck:
     """Compare the data's statistic with that of a data set simulated from each posterior draw.
 
+    With missing cells, the data's statistic is its mean over completions from the posterior.
+
     Args:
-        post: The draws, from MCMC or a guide, as an `Ising` of batch shape `(draws,)`, or `(draws, rows)` if the
-            parameters differ by row.
+        post: A `Posterior`. Or draws from MCMC or a guide, as an `Ising` of batch shape `(draws,)`, or
+            `(draws, rows)` if the parameters differ by row.
         statistic: As in `goodness_of_fit`. One that depends on the model is bound to the posterior mean.
-        weights: How many times each row counts.
+        weights: How many times each row counts. Data that a `Posterior` was drawn for keep its weights.
 
     Example:
         >>> chain = Topology.grid(1, 4)
@@ -57,12 +64,16 @@ def posterior_predictive(data: Data, post: Ising, statistic: Statistics, *, weig
         >>> posterior_predictive(Ising(chain, 0.5).sample((300,)), draws, statistics.active_counts).replicated.shape
         torch.Size([200, 5])
     """
-    if not isinstance(post, Ising):
+    if isinstance(post, Posterior):
+        dataset, post = read_one_like(post.data, post.positive, data, weights), post.draws
+    elif isinstance(post, Ising):
+        dataset = read_dataset(data, post.topology, weights=weights)
+    else:
         raise TypeError(
-            f"post must be an Ising with a batch of draws, got {type(post).__name__}. "
-            'Build it from the samples, as in Ising(topology, samples["coupling"], samples["field"]).'
+            f"post must be a Posterior or an Ising with a batch of draws, got {type(post).__name__}. "
+            'Build one from samples as in Ising(topology, samples["coupling"], samples["field"]).'
         )
-    dataset, shape = read_dataset(data, post.topology, weights=weights), post.batch_shape
+    shape = post.batch_shape
     if len(dataset.spins) > 1 or not shape or shape[0] < 2 or shape[1:] not in ((), (1,), dataset.spins.shape[1:2]):
         raise ValueError(
             f"post must have batch shape (draws,) or (draws, rows) for one data set of {dataset.spins.shape[1]} rows, "
@@ -71,10 +82,19 @@ def posterior_predictive(data: Data, post: Ising, statistic: Statistics, *, weig
     observed, origins = one_row_each(dataset)
     coupling, field = (_by_draw_and_row(part, shape, origins) for part in post.unexpanded_parameters)
     mean = Ising(post.topology, coupling.mean(0).squeeze(0), field.mean(0).squeeze(0), sampler=post.sampler)
-    battery = Battery(statistic, mean, observed.spins)
     draws = Ising(post.topology, coupling, field, sampler=post.sampler).expand((shape[0], len(origins)))
+    battery = Battery(statistic, mean, _completed(draws, observed.spins) if observed.is_incomplete else observed.spins)
     values = [battery(tables.to(observed.spins)).mean(1) for tables in simulate_each(draws, len(battery.names))]
     return PredictiveCheck(battery.observed, battery.shaped(torch.cat(values)), battery.names)
+
+
+def _completed(draws: Ising, spins: Tensor) -> Tensor:
+    """The table `(1, rows, nodes)` completed under each of a few draws, from all over the chains."""
+    tables = []
+    for draw in torch.linspace(0, draws.batch_shape[0] - 1, _COMPLETIONS).long():
+        parameters = (part[draw % len(part)] for part in draws.unexpanded_parameters)
+        tables.append(Ising(draws.topology, *parameters, sampler=draws.sampler).sample(given=spins[0]))
+    return torch.stack(tables).to(spins)
 
 
 def _by_draw_and_row(parameter: Tensor, shape: torch.Size, rows: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pyro_ising.learning.estimation import Estimate, empty_cells, starting_point
+from pyro_ising.learning.estimation import Estimate, starting_point
 from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.tables import empty_cells
 
 CLOSED_FORMS = ("mean_field", "tap", "bethe")
 MAX_NODES = 10_000
@@ -39,7 +40,7 @@ def invert_covariance(pseudo: PseudoLikelihood, method: str) -> Estimate:
     if design.has_intercept:
         pulls = _pulls(method, coupling[:, None], own, own.flip(1))
         theta[:, graph.num_terms :] = mean.atanh().index_add(1, ends.flatten(), pulls.flatten(1), alpha=-1)
-    separated = empty_cells(pseudo) & penalty.free
+    separated = empty_cells(design, data) & penalty.free
     return Estimate(theta, penalty.ridge, penalty.free, separated, theta.isfinite().all(-1))
 
 

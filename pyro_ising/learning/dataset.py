@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -22,15 +22,24 @@ class Covariates(NamedTuple):
     labels: tuple[Hashable, ...]
 
 
+class Source(NamedTuple):
+    """Where completed rows came from."""
+
+    data: Dataset
+    order: int  # the highest in the model that imputed them
+
+
 @dataclass(frozen=True)
 class Dataset:
     topology: Topology
-    spins: Tensor  # (data sets, rows, nodes)
+    spins: Tensor  # (data sets, rows, nodes), NaN where missing
     weights: Tensor  # (data sets or 1, rows), float64 counts
     covariates: Covariates | None
     batch_shape: torch.Size
     coding: tuple[Hashable, Hashable]
     is_single_network: bool  # given as a vector, so that a matrix of the same kind is a batch
+    empty_rows: int = 0  # which have been given a weight of zero
+    source: Source | None = None
 
     @property
     def size(self) -> Tensor:
@@ -43,24 +52,82 @@ class Dataset:
 
     @cached_property
     def mean(self) -> Tensor:
-        """Each spin's mean, `(data sets, nodes)`."""
-        return (self.weights[:, None] @ self.spins.double())[:, 0] / self.size[:, None]
+        """Each spin's mean where it is observed, `(data sets, nodes)`."""
+        weights, spins = self.weights[:, None], self.spins.double()
+        if not self.is_incomplete:
+            return (weights @ spins)[:, 0] / self.size[:, None]
+        spins = spins.nan_to_num()
+        return ((weights @ spins) / (weights @ spins.abs()))[:, 0].nan_to_num()
+
+    @cached_property
+    def is_incomplete(self) -> bool:
+        return bool(self.spins.sum().isnan())
+
+    @property
+    def as_observed(self) -> Dataset:
+        """These data before any imputation."""
+        return self if self.source is None else self.source.data
+
+    def describe(self) -> str:
+        """The size of the first data set, and what it lacks."""
+        size, cells = float(self.size[0]), float(self.weights[0] @ self.spins[0].isnan().sum(-1).double())
+        parts = [f"{size:g} observation{'s' * (size != 1)}", *[f" with {cells:g} missing cells"] * bool(cells)]
+        return "".join(parts + [f", besides {self.empty_rows} wholly empty"] * bool(self.empty_rows))
 
     def select(self, sets: slice) -> Dataset:
         spins = self.spins[sets]
         weights = self.weights if len(self.weights) == 1 else self.weights[sets]
         return replace(self, spins=spins, weights=weights, batch_shape=spins.shape[:1])
 
+    def to(self, device: str) -> Dataset:
+        covariates = self.covariates and self.covariates._replace(values=self.covariates.values.to(device))
+        return replace(self, spins=self.spins.to(device), weights=self.weights.to(device), covariates=covariates)
+
+    def select_rows(self, rows: Tensor) -> Dataset:
+        covariates = self.covariates
+        if covariates is not None and self.varies_by_row:
+            covariates = covariates._replace(values=covariates.values[rows])
+        return replace(self, spins=self.spins[:, rows], weights=self.weights[:, rows], covariates=covariates)
+
+    def reweighted(self, weights: Tensor) -> Dataset:
+        """A batch with one data set's rows under each of these weights, `(data sets, rows)`."""
+        return replace(self.for_each_of(len(weights)), weights=weights)
+
+    def for_each_of(self, count: int) -> Dataset:
+        """A batch that repeats one data set."""
+        return replace(self, spins=self.spins.expand(count, -1, -1), batch_shape=torch.Size([count]))
+
+    def one_by_one(self) -> Iterator[Dataset]:
+        """Each data set apart, compressed."""
+        return (self.select(slice(position, position + 1)).compressed() for position in range(len(self.spins)))
+
     def compressed(self) -> Dataset:
         """Equal rows merged into one with their total weight. Strongly coupled data have few distinct rows."""
-        if len(self.spins) > 1 or self.varies_by_row or self.spins.shape[1] == 1:
+        if len(self.spins) > 1 or self.spins.shape[1] == 1:
             return self
-        packed = np.ascontiguousarray(np.packbits((self.spins[0] > 0).cpu().numpy(), axis=1))
-        _, first, inverse = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_inverse=True)
-        if len(first) == len(packed):
-            return self
-        merged = torch.as_tensor(inverse.ravel(), device=self.spins.device)
-        return replace(self, spins=self.spins[:, first], weights=merged.bincount(self.weights[0])[None])
+        if self.varies_by_row:
+            # The rows have to stay in place, but what one of no weight lacks needn't be imputed.
+            return replace(self, spins=self.spins.masked_fill(self.spins.isnan() & (self.weights[..., None] == 0), 1))
+        data = self if self.weights.all() else self.select_rows(self.weights[0].nonzero()[:, 0])
+        first, merged = distinct_rows(data.spins[0])
+        if len(first) == len(merged):
+            return data
+        return replace(data, spins=data.spins[:, first], weights=merged.bincount(data.weights[0])[None])
+
+
+def distinct_rows(spins: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The first row of each kind, and each row's kind. Rows of different groups never match."""
+    cells = [spins > 0, spins.isnan()] if spins.sum().isnan() else [spins > 0]
+    keys = [np.packbits(part.cpu().numpy(), axis=1) for part in cells]
+    if groups is not None:
+        keys.append(groups.int().cpu().numpy()[:, None].view(np.uint8))
+    packed = np.ascontiguousarray(np.hstack(keys))
+    # Whole words sort far faster than strings of bytes.
+    is_short = packed.shape[1] <= 8
+    packed = np.pad(packed, [(0, 0), (8 - packed.shape[1], 0)]) if is_short else packed
+    rows = packed.view(">u8").astype(np.uint64) if is_short else packed.view(f"V{packed.shape[1]}")
+    _, first, kinds = np.unique(rows, return_index=True, return_inverse=True)
+    return torch.as_tensor(first, device=spins.device), torch.as_tensor(kinds.ravel(), device=spins.device)
 
 
 def read_dataset(
@@ -76,12 +143,6 @@ def read_dataset(
     table = read_spins(data, topology, positive=positive)
     topology = topology or Topology.complete(table.labels)
     spins = table.values
-    if spins.isnan().any():
-        columns = spins.isnan().reshape(-1, topology.num_nodes).any(0).nonzero()[:, 0].tolist()
-        raise ValueError(
-            f"data has {int(spins.isnan().sum())} missing values, in {preview([table.labels[c] for c in columns])}. "
-            "Fits need complete rows: drop or impute the incomplete ones."
-        )
     is_single_network = spins.dim() == 1 or (rows_are_networks and spins.dim() == 2)
     if is_single_network:
         spins = spins[..., None, :]
@@ -90,7 +151,7 @@ def read_dataset(
     if counts.dim() > 1:
         batch_shape = torch.broadcast_shapes(batch_shape, counts.shape[:-1])
         counts = counts.expand(*batch_shape, rows)
-    return Dataset(
+    dataset = Dataset(
         topology,
         spins.expand(*batch_shape, -1, -1).reshape(math.prod(batch_shape), rows, -1),
         counts.reshape(-1, rows),
@@ -99,6 +160,57 @@ def read_dataset(
         table.coding,
         is_single_network,
     )
+    return _without_empty_rows(dataset) if dataset.is_incomplete else dataset
+
+
+def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None, covariates: Data = None) -> Dataset:
+    """New data, read as `own` were. The covariates carry over unless new ones are given."""
+    # Draws from the model are already spins, whatever coding the first data had.
+    are_spins = isinstance(data, Tensor) and bool((data == -1).any()) and own.coding[1] != -1
+    dataset = read_dataset(
+        data,
+        own.topology,
+        weights=weights,
+        covariates=covariates,
+        positive=None if are_spins else positive,
+        rows_are_networks=own.is_single_network,
+    )
+    if covariates is not None:
+        return dataset
+    if own.varies_by_row and dataset.spins.shape[1] != own.spins.shape[1]:
+        raise ValueError(
+            f"The fit has covariates for {own.spins.shape[1]} rows, but data has {dataset.spins.shape[1]}. "
+            "Pass covariates for the new rows."
+        )
+    return replace(dataset, covariates=own.covariates)
+
+
+def read_one_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None) -> Dataset:
+    """One data set to examine a single fit to `own` with. Those same data keep their weights."""
+    dataset = read_like(own, positive, data, weights)
+    if own.batch_shape or len(dataset.spins) > 1:
+        raise ValueError(
+            f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "
+            f"has {tuple(dataset.batch_shape)}. Loop over the batch."
+        )
+    is_own = dataset.spins.shape == own.spins.shape and (dataset.spins.nan_to_num() == own.spins.nan_to_num()).all()
+    return own if weights is None and is_own else dataset
+
+
+def _without_empty_rows(data: Dataset) -> Dataset:
+    """Empty rows stay in place, so that results still line up with the rows, but count for nothing."""
+    missing = data.spins.isnan()
+    is_empty, never = missing.all(-1), missing.all(1).any(0).nonzero()[:, 0].tolist()
+    weights = data.weights * ~is_empty
+    if (weights.sum(-1) == 0).any():
+        raise ValueError("data has no observed value in any row that counts.")
+    if never and data.spins.shape[1] > 1:
+        raise ValueError(
+            f"data has no value at all in the columns {preview([data.topology.nodes[node] for node in never])}. "
+            "Drop them. A separator at the end of each line of a file makes such a column."
+        )
+    spins = data.spins.masked_fill(is_empty[..., None], 1)
+    return replace(data, spins=spins, weights=weights, empty_rows=int(is_empty[0].sum()))
 
 
 def _row_aligned(name: str, table: Data, data: Data) -> Data:

@@ -63,7 +63,7 @@ class Decimation(Selection):
     rule: Literal["evidence", "tilted"]
 
     def select(self, design: Design, data: Dataset) -> Result:
-        trail = _Trail(design, data, Path(data.topology, (), 0))
+        trail = _Trail(design, data, Path(data.topology, (), 0, completed=data.source and data))
         model = self._by_tilt(trail) if self.rule == "tilted" else self._by_evidence(trail)
         return model.result()._replace(path=trail.path)
 
@@ -90,7 +90,8 @@ class Decimation(Selection):
         """Fill in the long strides, and go on from the chosen model to the empty one. Choosing needed neither."""
         if self.rule == "tilted":
             return path
-        candidates, data = design.with_graph(path.candidates.hypergraph), data.compressed()
+        data = path.completed or data.compressed()
+        candidates = design.with_graph(path.candidates.hypergraph).with_covariates(data)
         fields, steps = theta[0, design.num_couplings :], list[Step]()
         targets = [step.terms for step in path.steps[1:]] + [path.steps[0].terms[:0]]
         for step, target in zip(progress(path.steps, "Completing the path"), targets, strict=True):
@@ -102,7 +103,7 @@ class Decimation(Selection):
             while (leaving := ~torch.isin(trail.terms, target)).sum() > spared * (_FILLED_SHARE * len(leaving) + 1):
                 trail.drop_weakest(trail.model.rough_significance().where(leaving, torch.inf), _FILLED_SHARE)
                 steps.append(trail.path.steps[-1])
-        return replace(path, steps=tuple(steps), chosen=chosen)
+        return replace(path, steps=tuple(steps), chosen=chosen, completed=None)
 
     def __str__(self) -> str:
         return "decimation" if self.rule == "evidence" else "decimation with the tilted rule"

@@ -32,7 +32,7 @@ class Design:
     def of(cls, data: Dataset, *, tied: bool, field: bool) -> Design:
         to_raw = torch.eye(int(field)).to(data.weights)
         if data.covariates is not None:
-            raw = data.covariates.values
+            raw = (data.as_observed.covariates or data.covariates).values
             centre = raw.mean((0, 1)) * field
             spread = (raw - centre).square().mean((0, 1)).sqrt()
             to_raw = torch.block_diag(to_raw, torch.diag(1 / spread))
@@ -88,9 +88,17 @@ class Design:
         field = (self.features.to(theta) * self.field_coefficients(theta).mT[..., None, :, :]).sum(-1)
         return field.expand(*field.shape[:-1], self.graph.num_nodes)
 
+    def in_raw_units(self, theta: Tensor) -> Tensor:
+        """The vector with the field's coefficients on the covariates as they were given."""
+        coefficients = self.to_raw @ self.field_coefficients(theta)
+        return torch.cat([theta[..., : self.num_couplings], coefficients.flatten(-2)], -1)
+
     def model(self, theta: Tensor) -> Parameters:
-        """For one vector: a single set, or one for each row if the fields vary by row."""
-        return Parameters(self.graph, self.coupling(theta)[None], self.field(theta))
+        """For each vector `(..., size)` in turn: a single set, or one for each row if the fields vary by row."""
+        coupling, field = torch.atleast_2d(self.coupling(theta)), self.field(theta)
+        if len(coupling) > 1:
+            coupling = coupling.repeat_interleave(field.shape[-2], 0)
+        return Parameters(self.graph, coupling, field.flatten(0, -2))
 
     def counted_once(self, sums: Tensor) -> Tensor:
         """Sums over nodes `(..., size)`, in which each term was counted by all its nodes."""

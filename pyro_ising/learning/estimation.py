@@ -11,11 +11,12 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.solver import Objective, Penalty, minimise
+from pyro_ising.learning.tables import empty_cells, observed_shares
 from pyro_ising.polynomial import term_products
 
 # Precisions of normal priors: one that only keeps the first pass finite, and one (sd 2) for unbounded parameters.
 WEAK_RIDGE = 0.01
-_SEPARATED_RIDGE = 0.25
+SEPARATED_RIDGE = 0.25
 # How far a local field may move when the weak ridge is released, before its parameter counts as unbounded.
 _RUNAWAY = 0.1
 
@@ -34,7 +35,7 @@ def starting_point(design: Design, data: Dataset) -> tuple[Tensor, Penalty]:
     """Independent spins, and the weak ridge.
 
     A constant column says nothing about its couplings, which stay at zero, and its field stays where half an
-    observation of the other value puts it.
+    observation of the other value puts it. A term that no row shows whole stays at zero too.
     """
     mean, size, count = data.mean, data.size[:, None], design.num_couplings
     theta = mean.new_zeros(len(mean), design.size)
@@ -46,6 +47,8 @@ def starting_point(design: Design, data: Dataset) -> tuple[Tensor, Penalty]:
         varies = ~constant_nodes(data)
         free[:, :count] = term_products(design.graph, varies.double()) > 0
         design.field_coefficients(free)[:] = varies[:, None]
+    if not design.tied and data.as_observed.is_incomplete:
+        free[:, :count] &= observed_shares(design.graph, data) > 0
     return theta, Penalty((WEAK_RIDGE * field_scales(design).square()).expand_as(theta), free)
 
 
@@ -74,26 +77,10 @@ def maximise(pseudo: PseudoLikelihood, start: Tensor | None = None, objective: O
     first = minimise(objective, independent if start is None else start.where(penalty.free, independent), penalty)
     second = minimise(objective, first.theta, penalty._replace(centre=first.theta))
     runaway = (second.theta - first.theta).abs() * field_scales(pseudo.design) > _RUNAWAY
-    separated = (runaway | empty_cells(pseudo)) & penalty.free
+    separated = (runaway | empty_cells(pseudo.design, pseudo.data)) & penalty.free
     if separated.any():
-        ridge = torch.where(separated, penalty.ridge * _SEPARATED_RIDGE / WEAK_RIDGE, penalty.ridge)
+        ridge = torch.where(separated, penalty.ridge * SEPARATED_RIDGE / WEAK_RIDGE, penalty.ridge)
         centre = torch.where(separated.any(-1, keepdim=True), 0, first.theta)
         penalty = penalty._replace(ridge=ridge, centre=centre)
         second = minimise(objective, first.theta, penalty)
     return Estimate(second.theta, penalty.ridge, penalty.free, separated, second.converged)
-
-
-def empty_cells(pseudo: PseudoLikelihood) -> Tensor:
-    """The couplings of pairs whose 2×2 table has an empty cell, which no finite coupling can produce."""
-    design, data = pseudo.design, pseudo.data
-    empty = data.spins.new_zeros(len(data.spins), design.size, dtype=torch.bool)
-    blocks = design.graph.blocks(empty.device)
-    if not (design.has_intercept and design.per_node and blocks and blocks[0].order == 2):
-        return empty
-    size, (_, terms, members) = data.size[:, None], blocks[0]
-    first, second = (data.mean * size)[:, members].unbind(1)
-    both = pseudo.statistics()[:, terms]
-    smallest = torch.minimum(size + both - (first + second).abs(), size - both - (first - second).abs()) / 4
-    lightest = data.weights.where(data.weights > 0, torch.inf).amin(-1, keepdim=True)
-    empty[:, terms] = smallest < lightest / 2
-    return empty

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -14,7 +14,9 @@ from pyro_ising.learning.closed_forms import CLOSED_FORMS, invert_covariance
 from pyro_ising.learning.dataset import Dataset, read_dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, maximise
-from pyro_ising.learning.likelihood import fisher_information, maximise_exact, maximise_sampled
+from pyro_ising.learning.likelihood import exact_likelihood, fisher_information, maximise_exact, maximise_sampled
+from pyro_ising.learning.lost_information import incomplete_sandwich, observed_information
+from pyro_ising.learning.missing import impute, maximise_observed
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.recipe import Recipe, Result, concatenate, require_rows
 from pyro_ising.learning.result import Fit
@@ -36,8 +38,6 @@ _NAMES = {
     "bethe": "Bethe inversion",
 }
 _VALUES_PER_PASS = 2**20
-# With fewer rows, their scores say too little about the scores' covariance.
-_LEAST_SANDWICH_ROWS = 50
 
 
 def fit(
@@ -53,6 +53,7 @@ def fit(
 ) -> Fit:
     """Estimate the couplings and fields of a topology.
 
+    Missing cells are imputed from the model inside the fit, and the standard errors allow for them.
     Estimates are always finite. Where the data put an optimum at infinity, a `FitWarning` names the parameters.
 
     Args:
@@ -88,6 +89,8 @@ class AllTerms(Recipe):
         if not self.tied:
             require_rows(data)
         design = Design.of(data, tied=self.tied, field=self.field)
+        if data.is_incomplete:
+            return Result(design, concatenate([self._estimate_incomplete(design, one) for one in data.one_by_one()]))
         values = data.spins[0].numel() + min(design.size, DENSE_LIMIT) ** 2
         step = 1 if self.method in ("exact", "sampled") else max(_VALUES_PER_PASS // values, 1)
         passes = progress(range(0, len(data.spins), step), "Fitting")
@@ -101,20 +104,33 @@ class AllTerms(Recipe):
             return maximise(pseudo)
         return maximise_exact(pseudo) if self.method == "exact" else maximise_sampled(pseudo)
 
+    def _estimate_incomplete(self, design: Design, data: Dataset) -> Estimate:
+        if not data.is_incomplete:
+            return self._estimate(PseudoLikelihood(design, data))
+        if self.method == "pseudo":
+            return maximise_observed(design, data)
+        completed, theta, converged = impute(design, data)
+        if self.method == "exact":
+            return maximise_observed(design, data, theta, exact_likelihood)
+        estimate = self._estimate(PseudoLikelihood(design.with_covariates(completed), completed))
+        return estimate._replace(converged=estimate.converged & converged)
+
     def deviations(self, design: Design, data: Dataset, estimate: Estimate) -> Tensor:
         if self.method in ("exact", "sampled"):
             pseudo = PseudoLikelihood(design, data)
             information = fisher_information(pseudo, estimate.theta[0], self.method == "sampled")
+            if data.is_incomplete:
+                information = observed_information(design, data, estimate.theta, information)
             return uncertainty.inverse_information(information, estimate.ridge, estimate.free)
-        if self.method in CLOSED_FORMS:
+        if self.method in CLOSED_FORMS and not data.is_incomplete:
             # A Poisson bootstrap: each observation counts a random number of times.
             weights = torch.poisson(data.weights.expand(uncertainty.DRAWS, -1)) + 1e-9 * data.weights
-            resampled = replace(data, spins=data.spins.expand(uncertainty.DRAWS, -1, -1), weights=weights)
-            return uncertainty.from_replicates(self.run(resampled).estimate.theta)
-        if self.tied and float(data.size) < _LEAST_SANDWICH_ROWS:
+            return uncertainty.from_replicates(self.run(data.reweighted(weights)).estimate.theta)
+        if self.tied and float(data.size) < uncertainty.LEAST_ROWS:
             replicates = simulate(design.model(estimate.theta[0]), data, uncertainty.DRAWS, Auto())
             objectives = (PseudoLikelihood(design.with_covariates(part), part) for part in replicates)
-            return uncertainty.from_replicates(torch.cat([maximise(objective).theta for objective in objectives]))
+            complete = uncertainty.from_replicates(torch.cat([maximise(objective).theta for objective in objectives]))
+            return incomplete_sandwich(design, data, estimate, complete) if data.is_incomplete else complete
         return super().deviations(design, data, estimate)
 
     def __str__(self) -> str:

@@ -12,8 +12,9 @@ import torch
 from pyro_ising.learning.candidates import HigherTerms, Leaders, prefixes
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
+from pyro_ising.learning.missing import Completions, completed_for_selection
 from pyro_ising.learning.recipe import Recipe, Result, Selection
-from pyro_ising.learning.result import Fit
+from pyro_ising.learning.result import Fit, require_fit
 from pyro_ising.learning.simulation import simulate
 from pyro_ising.learning.submodel import Submodel
 from pyro_ising.spins import Data
@@ -64,7 +65,8 @@ class InteractionSearch(Selection):
     def extend(self, design: Design, theta: torch.Tensor, data: Dataset) -> Result:
         pairs = int((data.topology.hypergraph.orders == 2).sum())
         candidates = HigherTerms(design.graph.num_nodes, self.order, pairs)
-        model = Submodel(design.with_covariates(data), data.compressed(), theta).thinned().searched(candidates)
+        rows = completed_for_selection(design.with_covariates(data), data.compressed(), theta)
+        model = Submodel(design.with_covariates(rows), rows, theta).thinned().searched(candidates)
         terms = model.terms
         ranking = sorted(range(len(terms)), key=lambda term: (len(terms[term]), sorted(terms[term])))
         return model.keeping(torch.tensor(ranking, dtype=torch.long)).result()
@@ -90,9 +92,11 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
     import pandas as pd
 
     dataset, leaders = _read(data, fitted, weights, 3), Leaders(require_count("count", count))
-    model = fitted.design.with_covariates(dataset).model(fitted.estimate.theta[0])
-    tables = simulate(model, dataset, _SIMULATED_TABLES, fitted.model.sampler)
+    design, theta = fitted.design.with_covariates(dataset), fitted.estimate.theta
+    tables = simulate(design.model(theta[0]), dataset, _SIMULATED_TABLES, fitted.model.sampler)
     drawn = torch.cat([table.spins.flatten(0, 1).float() for table in tables])
+    if dataset.is_incomplete:
+        dataset = Completions(design, dataset, theta).at(theta)[0]
     # With the model's rows weighted negatively, one weighted moment is the difference.
     centred = torch.cat([dataset.spins[0].float() - dataset.mean.float(), drawn - drawn.mean(0)]).T.contiguous()
     shares = torch.cat([dataset.weights[0] / dataset.size, drawn.new_full((len(drawn),), -1 / len(drawn))]).float()
@@ -104,9 +108,7 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
 
 
 def _read(data: Data, fitted: Fit, weights: Data, order: int) -> Dataset:
-    if not isinstance(fitted, Fit):
-        raise TypeError(f"fitted must be the result of fit, lasso or decimate, got {type(fitted).__name__}.")
-    dataset = fitted.read_one(data, weights)
+    dataset = require_fit(fitted).read_one(data, weights)
     size = dataset.topology.num_nodes
     if (total := sum(math.comb(size, k) for k in range(3, order + 1))) > MAX_CANDIDATES:
         raise ValueError(

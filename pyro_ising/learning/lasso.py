@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_ising.learning.dataset import Dataset, read_dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, starting_point
+from pyro_ising.learning.missing import completed_for_selection, observed_loss
 from pyro_ising.learning.nodewise import NodewiseLasso
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.path import Path, Step
@@ -20,6 +21,7 @@ from pyro_ising.learning.penalties import descend, extended_bic, falling_penalti
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.solver import Penalty, Solution, minimise
+from pyro_ising.learning.tables import overstatement
 from pyro_ising.spins import Data
 from pyro_ising.topology import TopologyLike
 from pyro_ising.validation import require_choice, require_count
@@ -90,7 +92,7 @@ class JointLasso(Selection):
     def select(self, design: Design, data: Dataset) -> Result:
         pseudo, count = PseudoLikelihood(design, data), design.num_couplings
         start, base = starting_point(design, data)
-        unit = data.size[:, None] * (torch.arange(design.size, device=start.device) < count)
+        unit = _unit_penalty(design, data)
         empty = minimise(pseudo, start, base._replace(free=base.free & (unit == 0)))
         penalties = falling_penalties(empty, unit, base.free, _PENALTIES)
         if self.penalty is not None:
@@ -99,7 +101,7 @@ class JointLasso(Selection):
         if self.folds is None:
             criterion = _RefittedBic(pseudo, base, self.gamma)
         else:
-            criterion = _HeldOut(design, data, self.folds, empty.theta, penalties, unit)
+            criterion = _HeldOut(design, data.as_observed, self.folds, empty.theta, penalties)
         steps: list[Step] = []
         scores: list[float] = []
         for solution in descend(pseudo, empty.theta, base, unit, penalties):
@@ -120,6 +122,12 @@ class JointLasso(Selection):
         return "the lasso"
 
 
+def _unit_penalty(design: Design, data: Dataset) -> Tensor:
+    """The L1 weights at a penalty of 1. Imputed cells pull a coupling harder, so it is held harder."""
+    charges = torch.nn.functional.pad(overstatement(design.graph, data), (0, design.size - design.num_couplings))
+    return data.size[:, None] * charges
+
+
 class _RefittedBic:
     """The extended BIC of a solution's terms, with their shrinkage half undone.
 
@@ -129,6 +137,7 @@ class _RefittedBic:
 
     def __init__(self, pseudo: PseudoLikelihood, base: Penalty, gamma: float) -> None:
         self._pseudo, self._base, self._gamma = pseudo, base, gamma
+        self._charges = overstatement(pseudo.design.graph, pseudo.data)
         self._free: Tensor | None = None
         self._refit: Solution | None = None
 
@@ -142,28 +151,37 @@ class _RefittedBic:
             self._free, self._refit = free, minimise(pseudo, start, self._base._replace(free=free), slack=slack)
         loss = self._refit.loss.lerp(solution.loss, _SHRINKAGE_CHARGED)
         # The pseudo-likelihood counts each pair twice, and so is halved.
-        return float(extended_bic(loss / 2, free[:, :count].sum(), pseudo.data.size, count, self._gamma))
+        return float(extended_bic(loss / 2, self._charges[free[0, :count]].sum(), pseudo.data.size, count, self._gamma))
 
 
 class _HeldOut:
-    """The path on all the folds' training sets at once, in step with the main one."""
+    """The path on the folds' training sets, in step with the main one."""
 
-    def __init__(
-        self, design: Design, data: Dataset, folds: int, start: Tensor, penalties: Tensor, unit: Tensor
-    ) -> None:
+    def __init__(self, design: Design, data: Dataset, folds: int, start: Tensor, penalties: Tensor) -> None:
         shares = _split_counts(data.weights[0], folds)
         if (shares.sum(1) == 0).any():
             raise ValueError(f"folds is {folds}, but data has only {float(data.size):g} observations.")
-        spins = data.spins.expand(folds, -1, -1)
-        training = replace(data, spins=spins, weights=data.weights - shares)
-        self._testing = PseudoLikelihood(design, replace(data, spins=spins, weights=shares))
-        independent, base = starting_point(design, training)
-        scaled = unit * (training.size / data.size)[:, None]
-        start = start.where(base.free, independent)
-        self._path = descend(PseudoLikelihood(design, training), start, base, scaled, penalties)
+        design = design.with_covariates(data)
+        training, testing = data.reweighted((data.weights - shares).clamp(min=0)), data.reweighted(shares)
+
+        def path_on(rows: Dataset) -> Iterator[Solution]:
+            own = design.with_covariates(rows)
+            independent, base = starting_point(own, rows)
+            first = start.where(base.free, independent)
+            return descend(PseudoLikelihood(own, rows), first, base, _unit_penalty(own, rows), penalties)
+
+        self._next_loss: Callable[[], float]
+        if data.is_incomplete:
+            # Each fold imputes for itself, or its held-out rows would reach its training rows through the model.
+            paths = [path_on(completed_for_selection(design, rows)) for rows in training.one_by_one()]
+            pairs = list(zip(testing.one_by_one(), paths, strict=True))
+            self._next_loss = lambda: sum(observed_loss(design, rows, next(path).theta) for rows, path in pairs)
+        else:
+            path, held_out = path_on(training), PseudoLikelihood(design, testing)
+            self._next_loss = lambda: float(held_out(next(path).theta)[0].sum())
 
     def __call__(self, _: Solution) -> float:
-        return float(self._testing(next(self._path).theta)[0].sum())
+        return self._next_loss()
 
 
 def _split_counts(weights: Tensor, folds: int) -> Tensor:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from pyro_ising import exact
-from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, field_scales, maximise, starting_point
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
-from pyro_ising.learning.regression import regression_of
+from pyro_ising.learning.regression import statistics_by_row
 from pyro_ising.learning.solver import Penalty, Preconditioner, minimise
 from pyro_ising.progress import progress
 from pyro_ising.sampling.planner import Auto
@@ -26,7 +25,7 @@ _MOST_SPINS = 2**26
 
 
 class Likelihood:
-    """`Σ_rows weight·log Z − θ·target` for one data set, where `log_z` gives a value for each parameter set."""
+    """`Σ_rows weight·log Z − θ·target` for a batch, where `log_z` gives a value for each parameter set."""
 
     def __init__(self, pseudo: PseudoLikelihood, log_z: Callable[[Tensor], Tensor], target: Tensor) -> None:
         self.pseudo, self.log_z, self.target = pseudo, log_z, target
@@ -35,14 +34,14 @@ class Likelihood:
         self.curvature_cost = math.inf
 
     def normaliser(self, theta: Tensor) -> Tensor:
-        return self.log_z(theta) @ _set_weights(self.pseudo)
+        return self.log_z(theta).view(len(theta), -1) @ _set_weights(self.pseudo)
 
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            leaf = theta[0].detach().requires_grad_()
-            loss = self.normaliser(leaf) - leaf @ self.target
-            (gradient,) = torch.autograd.grad(loss, leaf)
-        return loss.detach()[None], gradient[None]
+            leaf = theta.detach().requires_grad_()
+            loss = self.normaliser(leaf) - (leaf * self.target).sum(-1)
+            (gradient,) = torch.autograd.grad(loss.sum(), leaf)
+        return loss.detach(), gradient
 
     def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
         return self.pseudo.preconditioner(theta, ridge, active, self.pseudo.curvature_cost < 100)
@@ -50,7 +49,7 @@ class Likelihood:
 
 def exact_likelihood(pseudo: PseudoLikelihood) -> Likelihood:
     exact.require_plan(pseudo.design.graph)
-    return Likelihood(pseudo, lambda theta: exact.log_partition(pseudo.design.model(theta)), pseudo.statistics()[0])
+    return Likelihood(pseudo, lambda theta: exact.log_partition(pseudo.design.model(theta)), pseudo.statistics())
 
 
 def maximise_exact(pseudo: PseudoLikelihood) -> Estimate:
@@ -108,15 +107,15 @@ def fisher_information(pseudo: PseudoLikelihood, theta: Tensor, sampled: bool) -
             'Use method="pseudo".'
         )
     if not sampled:
-        hessian: Tensor = torch.autograd.functional.hessian(exact_likelihood(pseudo).normaliser, theta)
-        return hessian
+        hessian: Tensor = torch.autograd.functional.hessian(exact_likelihood(pseudo).normaliser, theta[None])
+        return hessian[0, :, 0]
     draws = _Reweighting(pseudo, theta, Auto(), 2000).spins
     total = theta.new_zeros(pseudo.size, pseudo.size)
     for position, (spins, weight) in enumerate(zip(draws, _set_weights(pseudo), strict=True)):
         design = pseudo.design.with_rows(slice(position, position + 1))
         blocks = spins.tensor_split(math.ceil(len(spins) / 4096))
         for block in blocks:
-            total += torch.atleast_2d(_statistics_by_row(design, block).T.cov()) * weight / len(blocks)
+            total += torch.atleast_2d(statistics_by_row(design, block.double()[None])[0].T.cov()) * weight / len(blocks)
     return total
 
 
@@ -131,7 +130,7 @@ class _Reweighting:
         self.spins = sampler.draw(model, max(math.ceil(total / model.num_sets), 64))[0]
         # Tied parameters are far fewer than the terms that they would otherwise be summed over each time.
         is_compact = self.design.tied and model.num_sets == 1
-        self.statistics = _statistics_by_row(self.design, self.spins[0]) if is_compact else None
+        self.statistics = statistics_by_row(self.design, self.spins.double())[0] if is_compact else None
 
     def log_weights(self, theta: Tensor) -> Tensor:
         if self.statistics is not None:
@@ -139,16 +138,11 @@ class _Reweighting:
         return self.design.model(theta - self.theta).log_weight(self.spins)
 
     def log_z(self, theta: Tensor) -> Tensor:
-        return self.log_weights(theta).logsumexp(-1)
+        return self.log_weights(theta[0]).logsumexp(-1)
 
     def effective_share(self, theta: Tensor) -> float:
         return float((1 / self.log_weights(theta).softmax(-1).square().sum(-1)).mean()) / self.spins.shape[1]
 
 
-def _statistics_by_row(design: Design, spins: Tensor) -> Tensor:
-    rows = spins.double()[None]
-    return design.counted_once(regression_of(design, rows).transpose_by_row(rows)[0])
-
-
 def _set_weights(pseudo: PseudoLikelihood) -> Tensor:
-    return pseudo.data.weights[0] if pseudo.data.varies_by_row else pseudo.data.size
+    return pseudo.data.weights[0] if pseudo.data.varies_by_row else pseudo.data.size[:1]

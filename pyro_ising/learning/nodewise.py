@@ -18,6 +18,7 @@ from pyro_ising.learning.penalties import descend, extended_bic, falling_penalti
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.regression import FeatureRegression
 from pyro_ising.learning.solver import Penalty, Preconditioner, minimise
+from pyro_ising.learning.tables import overstatement
 from pyro_ising.polynomial import term_products
 
 _PENALTIES = 100
@@ -69,13 +70,15 @@ class NodewiseLasso(Selection):
         unit = data.size[:, None] * (torch.arange(objective.size, device=usable.device) < len(spread))
         free = (unit == 0).repeat(len(nodes), 1)
         free[owners, columns] = usable[terms]
+        charges = unit.new_ones(free.shape).index_put((owners, columns), overstatement(design.graph, data)[terms])
+        unit = unit * charges
         base = Penalty(torch.full_like(unit, 1e-6), free)
         empty = minimise(objective, unit.new_zeros(free.shape), base._replace(free=free & (unit == 0)))
         candidates = owners.bincount(minlength=len(nodes))
         best, lowest, waited = empty.theta.clone(), torch.full_like(empty.loss, torch.inf), 0
         converged = empty.converged.clone()
         for solution in descend(objective, empty.theta, base, unit, falling_penalties(empty, unit, free, _PENALTIES)):
-            kept = solution.theta[:, : len(spread)].count_nonzero(1)
+            kept = (charges * (solution.theta != 0))[:, : len(spread)].sum(1)
             scores = extended_bic(solution.loss, kept, data.size, candidates, self.gamma)
             better = scores < lowest
             best[better], lowest[better], converged[better] = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.topology import Topology
 
 
@@ -33,6 +34,7 @@ class Path:
     chosen: int
     penalties: Tensor | None = None
     criterion: Tensor | None = None
+    completed: Dataset | None = None  # the imputed rows, which steps that are added later must share
 
     @property
     def num_terms(self) -> Tensor:

@@ -14,13 +14,16 @@ from pyro_ising.learning.candidates import Candidates
 _NEGLIGIBLE = 1.0
 
 
-def supported_terms(graph: Hypergraph, coupling: Tensor, inverse: Tensor, candidates: Candidates) -> Tensor:
-    """Which terms are left when all have the evidence on their side. `inverse` is that of the curvature."""
+def supported_terms(
+    graph: Hypergraph, coupling: Tensor, inverse: Tensor, overcount: Tensor, candidates: Candidates
+) -> Tensor:
+    """Which terms are left when all have the evidence on their side.
+
+    `inverse` is that of the curvature, which counts each term's information `overcount` times.
+    """
     kept = torch.ones_like(coupling, dtype=torch.bool)
     while len(coupling):
-        # The pseudo-likelihood counts a term once for each of its nodes. The sandwich would correct for that more
-        # finely, but it collapses where a spin is almost never against its neighbours.
-        errors = (inverse.diagonal() * torch.as_tensor(graph.orders).to(inverse)).sqrt()
+        errors = (inverse.diagonal() * overcount[kept]).sqrt()
         strength = coupling.abs() / errors
         failing = strength < _NEGLIGIBLE
         if failing.sum() < 0.1 * len(failing):

@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +15,8 @@ from pyro_ising.learning import uncertainty
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate
+from pyro_ising.learning.lost_information import incomplete_sandwich
+from pyro_ising.learning.missing import completed_for_selection
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.path import Path
 
@@ -54,7 +55,9 @@ class Recipe(ABC):
 
     def deviations(self, design: Design, data: Dataset, estimate: Estimate) -> Tensor:
         """The covariance of one data set's estimate, in the form that `uncertainty` describes."""
-        pseudo = PseudoLikelihood(design, data.compressed())
+        if data.is_incomplete:
+            return incomplete_sandwich(design, data, estimate)
+        pseudo = PseudoLikelihood(design, data)
         return uncertainty.sandwich(pseudo, estimate.theta, estimate.ridge, estimate.free)
 
 
@@ -69,8 +72,11 @@ class Selection(Recipe):
     def run(self, data: Dataset) -> Result:
         require_rows(data)
         design = Design.of(data, tied=False, field=self.field)
-        results = [self.select(design, data.select(slice(i, i + 1)).compressed()) for i in range(len(data.spins))]
-        return results[0] if len(results) == 1 else _on_all_kept_terms(results)
+        prepared = (completed_for_selection(design, one) for one in data.one_by_one())
+        results = [self.select(design.with_covariates(one), one) for one in prepared]
+        # Completed rows have features of their own, which mean nothing to the caller.
+        results = [result._replace(design=design.with_graph(result.design.graph)) for result in results]
+        return results[0] if len(results) == 1 else joined(results)
 
 
 def require_rows(data: Dataset) -> None:
@@ -85,18 +91,27 @@ def concatenate(estimates: list[Estimate]) -> Estimate:
     return Estimate(*map(torch.cat, zip(*estimates, strict=True)))
 
 
-def _on_all_kept_terms(results: list[Result]) -> Result:
-    """One design for a batch: every term that some data set kept, held at zero in the others."""
-    graphs = [result.design.graph for result in results]
-    kept = [[tuple(graph.term(term)) for term in range(graph.num_terms)] for graph in graphs]
-    terms = sorted({term for terms in kept for term in terms}, key=lambda term: (len(term), term))
-    positions = {term: position for position, term in enumerate(terms)}
-    design = results[0].design.with_graph(Hypergraph.from_terms(graphs[0].num_nodes, terms))
+def joined(results: list[Result], leading: Hypergraph | None = None) -> Result:
+    """One batch on the `leading` terms and then every other that some result has, held at zero where it is absent."""
+    design = results[0].design
+    if all(result.design.graph is leading for result in results) or design.tied:
+        return Result(design, concatenate([result.estimate for result in results]))
+    kept, first = [_terms_of(result.design.graph) for result in results], _terms_of(leading) if leading else []
+    known = set(map(frozenset, first))
+    others = {frozenset(term): term for terms in kept for term in terms if frozenset(term) not in known}
+    terms = first + sorted(others.values(), key=lambda term: (len(term), term))
+    positions = {frozenset(term): position for position, term in enumerate(terms)}
+    design = design.with_graph(Hypergraph.from_terms(design.graph.num_nodes, terms))
     widened = []
     for own, (_, estimate, _) in zip(kept, results, strict=True):
-        columns = np.concatenate([[positions[term] for term in own], np.arange(len(terms), design.size)]).astype(int)
-        fills = [part.new_full((1, design.size), fill) for part, fill in zip(estimate[:4], (0, 1, 0, 0), strict=True)]
+        columns = [*(positions[frozenset(term)] for term in own), *range(len(terms), design.size)]
+        shape = len(estimate.theta), design.size
+        fills = [part.new_full(shape, fill) for part, fill in zip(estimate[:4], (0, 1, 0, 0), strict=True)]
         for wide, part in zip(fills, estimate, strict=False):
             wide[:, columns] = part
         widened.append(estimate._replace(**dict(zip(Estimate._fields, fills, strict=False))))
     return Result(design, concatenate(widened))
+
+
+def _terms_of(graph: Hypergraph) -> list[tuple[int, ...]]:
+    return [tuple(graph.term(term)) for term in range(graph.num_terms)]

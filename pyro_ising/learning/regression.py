@@ -6,6 +6,7 @@ values have the same shape, and parameters are `(batch, size)`, all in the spins
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Protocol
 
@@ -82,6 +83,12 @@ class TermRegression:
         return torch.cat([couplings, self.design.field_gradient(values, per_row=True)], -1)
 
     def add_gram(self, weights: Tensor, total: Tensor) -> None:
+        for columns, blocks in self.gram_blocks(weights):
+            cells = columns[:, :, None] * self.design.size + columns[:, None]
+            total.view(len(total), -1).index_add_(1, cells.flatten(), blocks.flatten(1).to(total))
+
+    def gram_blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For some nodes at a time, their columns `(nodes, width)` and blocks `(batch, nodes, width, width)`."""
         design, (batch, rows, _) = self.design, self.spins.shape
         # A node's feature for a term is the term's product times the node's spin, which squares away.
         products = term_products(design.graph, self.spins).movedim(-1, 0)
@@ -90,14 +97,12 @@ class TermRegression:
             width = terms.shape[1] + design.field_shape[0]
             step = max(_GATHERED_VALUES // max(batch * rows * width, 1), 1)
             for first in range(0, len(nodes), step):
-                part, held, real = (tensor[first : first + step].to(total.device) for tensor in (nodes, terms, present))
+                part, held, real = (tensor[first : first + step].to(roots.device) for tensor in (nodes, terms, present))
                 field_features = self._field_features[part] * by_node[part, None]
                 features = torch.cat([products[held], field_features], 1).mul_(roots[part, None]).permute(2, 0, 1, 3)
                 columns = torch.cat([held, self._field_columns[part]], 1)
                 real = torch.nn.functional.pad(real, (0, design.field_shape[0]), value=True)
-                blocks = (features @ features.mT) * (real[:, :, None] & real[:, None])
-                cells = columns[:, :, None] * design.size + columns[:, None]
-                total.view(batch, -1).index_add_(1, cells.flatten(), blocks.flatten(1).to(total))
+                yield columns, (features @ features.mT) * (real[:, :, None] & real[:, None])
 
     @cached_property
     def _field_features(self) -> Tensor:
@@ -112,6 +117,11 @@ class TermRegression:
 
 def regression_of(design: Design, spins: Tensor) -> Regression:
     return FeatureRegression.tied(design, spins) if design.tied else TermRegression(design, spins)
+
+
+def statistics_by_row(design: Design, spins: Tensor) -> Tensor:
+    """Each row's sufficient statistics, `(batch, rows, size)`."""
+    return design.counted_once(regression_of(design, spins).transpose_by_row(spins))
 
 
 @cached_on_graph

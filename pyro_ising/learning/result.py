@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset, read_like, read_one_like
+from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, constant_nodes
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.recipe import Recipe, Result
+from pyro_ising.learning.tables import observed_shares
 from pyro_ising.learning.uncertainty import standard_errors
 from pyro_ising.spins import Data
 from pyro_ising.topology import Label, Term
@@ -34,7 +36,21 @@ def parameter_name(kind: str, owner: Hashable) -> str:
     return f"{kind}[{', '.join(map(str, owner)) if isinstance(owner, tuple) else owner}]"
 
 
-class Fit:
+def describe_parameter(design: Design, data: Dataset, position: int) -> tuple[str, Hashable]:
+    """A free parameter's kind and what it belongs to."""
+    nodes = data.topology.nodes
+    if position < design.num_couplings:
+        if not design.tied:
+            return "coupling", tuple(nodes[node] for node in design.graph.term(position))
+        order = int(design.orders[position])
+        return "coupling", "all pairs" if order == 2 else f"all terms of order {order}"
+    feature, node = divmod(position - design.num_couplings, design.field_shape[1])
+    covariates = () if data.covariates is None else data.covariates.labels
+    kinds = ["field"] * design.has_intercept + [f"slope on {label}" for label in covariates]
+    return kinds[feature], nodes[node] if design.per_node else "all nodes"
+
+
+class Fit(Displayed):
     """A fitted model, with its standard errors and the recipe that made it.
 
     For a batch of data sets, everything has the batch's leading axes. With covariates about rows, the model has
@@ -107,6 +123,12 @@ class Fit:
         return tuple(dict.fromkeys(self._name(position)[1] for position in flagged))
 
     @property
+    def unobserved(self) -> tuple[Term, ...]:
+        """The terms whose nodes were never all observed in one row. Their couplings are held at zero."""
+        never = (observed_shares(self.design.graph, self.data) == 0).any(0) & (not self.design.tied)
+        return tuple(self.model.topology.term(term) for term in never.nonzero()[:, 0].tolist())
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What a reader of the estimates should know."""
         notes = []
@@ -119,6 +141,8 @@ class Fit:
                 "Some spins are perfectly predictable (separated), so these estimates have no finite optimum and are "
                 f"held by a normal prior: {preview(self.separated)}."
             )
+        if self.unobserved:
+            notes.append(f"Terms that no row shows whole are held at zero: {preview(self.unobserved)}.")
         if not self.estimate.converged.all():
             notes.append("The optimiser did not converge.")
         return tuple(notes)
@@ -133,36 +157,11 @@ class Fit:
 
     def read(self, data: Data, weights: Data = None, covariates: Data = None) -> Dataset:
         """New data, read as this fit's own were."""
-        own = self.data
-        # Draws from the model are already spins, whatever coding the fit's own data had.
-        are_spins = isinstance(data, Tensor) and bool((data == -1).any()) and self.coding[1] != -1
-        dataset = read_dataset(
-            data,
-            own.topology,
-            weights=weights,
-            covariates=covariates,
-            positive=None if are_spins else self.recipe.positive,
-            rows_are_networks=own.is_single_network,
-        )
-        if covariates is not None:
-            return dataset
-        if own.varies_by_row and dataset.spins.shape[1] != own.spins.shape[1]:
-            raise ValueError(
-                f"The fit has covariates for {own.spins.shape[1]} rows, but data has {dataset.spins.shape[1]}. "
-                "Pass covariates for the new rows."
-            )
-        return replace(dataset, covariates=own.covariates)
+        return read_like(self.data, self.recipe.positive, data, weights, covariates)
 
     def read_one(self, data: Data, weights: Data = None) -> Dataset:
         """One data set to examine a single fit with. The fit's own data keep their weights."""
-        dataset, own = self.read(data, weights), self.data
-        if own.batch_shape or len(dataset.spins) > 1:
-            raise ValueError(
-                f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "
-                f"has {tuple(dataset.batch_shape)}. Loop over the batch."
-            )
-        is_own = weights is None and dataset.spins.shape == own.spins.shape and bool((dataset.spins == own.spins).all())
-        return own if is_own else dataset
+        return read_one_like(self.data, self.recipe.positive, data, weights)
 
     def summary(self) -> pd.DataFrame:
         """Each free parameter's estimate and standard error, in rows such as `"coupling[a, b]"`."""
@@ -175,13 +174,14 @@ class Fit:
         design, (theta, _, free, separated, _) = self.design, self.estimate
         coupling_se, _, coefficient_se = (part[0] for part in self._standard_errors)
         coupling_se = theta.new_zeros(design.num_couplings).index_copy(0, design.coupling_of_term, coupling_se)
-        coefficients = design.to_raw @ design.field_coefficients(theta[0])
         names = [self._name(position) for position in range(design.size)]
-        flags = zip(free[0].tolist(), separated[0].tolist(), strict=True)
+        unobserved = set(self.unobserved)
+        held = ["unobserved" if kind == "coupling" and owner in unobserved else "constant" for kind, owner in names]
+        flags = zip(free[0].tolist(), separated[0].tolist(), held, strict=True)
         columns = {
-            "estimate": torch.cat([theta[0, : design.num_couplings], coefficients.flatten()]).tolist(),
+            "estimate": design.in_raw_units(theta[0]).tolist(),
             "se": torch.cat([coupling_se, coefficient_se.flatten()]).where(free[0], torch.nan).tolist(),
-            "note": ["separated" if flagged else "" if moved else "constant" for moved, flagged in flags],
+            "note": ["separated" if flagged else "" if moved else why for moved, flagged, why in flags],
         }
         return pd.DataFrame(columns, pd.Index([parameter_name(*name) for name in names], name="parameter"))
 
@@ -192,29 +192,28 @@ class Fit:
         return self
 
     def __repr__(self) -> str:
-        topology, size = self.model.topology, float(self.data.size[0])
+        topology = self.model.topology
         batch = f", for each of {len(self.data.spins)} data sets" if self.data.batch_shape else ""
         lines = [
             f"Fit by {self.recipe}: {topology.num_nodes} nodes, {topology.num_terms} terms, "
-            f"{size:g} observation{'s' * (size != 1)}{batch}."
+            f"{self.data.describe()}{batch}."
         ]
         if self.design.tied and not batch:
-            theta = self.estimate.theta[0]
-            raw = self.design.to_raw @ self.design.field_coefficients(theta)
-            values = torch.cat([theta[: self.design.num_couplings], raw.flatten()]).tolist()
+            values = self.design.in_raw_units(self.estimate.theta[0]).tolist()
             lines += ["  {} of {}: {:.4f}".format(*self._name(at), value) for at, value in enumerate(values)]
         return "\n".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str | None:  # type: ignore[override]
+        # A batch has no single table, and None makes a notebook show the text.
+        return None if self.data.batch_shape else super()._repr_html_()
 
     @cached_property
     def _standard_errors(self) -> tuple[Tensor, ...]:
         errors = []
         with torch.inference_mode(False):
-            for position in range(len(self.data.spins)):
-                one = slice(position, position + 1)
-                estimate = Estimate(*(part[one] for part in self.estimate))
-                errors.append(
-                    standard_errors(self.design, self.recipe.deviations(self.design, self.data.select(one), estimate))
-                )
+            for position, data in enumerate(self.data.one_by_one()):
+                estimate = Estimate(*(part[position : position + 1] for part in self.estimate))
+                errors.append(standard_errors(self.design, self.recipe.deviations(self.design, data, estimate)))
         return tuple(map(torch.stack, zip(*errors, strict=True)))
 
     def _shaped(self, values: Tensor) -> Tensor:
@@ -227,13 +226,10 @@ class Fit:
         return slopes.reshape(*self.data.batch_shape, *slopes.shape[1:]).to(self.data.spins.dtype)
 
     def _name(self, position: int) -> tuple[str, Hashable]:
-        design = self.design
-        if position < design.num_couplings:
-            if not design.tied:
-                return "coupling", self.model.topology.term(position)
-            order = int(design.orders[position])
-            return "coupling", "all pairs" if order == 2 else f"all terms of order {order}"
-        feature, node = divmod(position - design.num_couplings, design.field_shape[1])
-        covariates = () if self.data.covariates is None else self.data.covariates.labels
-        kinds = ["field"] * design.has_intercept + [f"slope on {label}" for label in covariates]
-        return kinds[feature], self.data.topology.nodes[node] if design.per_node else "all nodes"
+        return describe_parameter(self.design, self.data, position)
+
+
+def require_fit(fitted: object, name: str = "fitted") -> Fit:
+    if not isinstance(fitted, Fit):
+        raise TypeError(f"{name} must be the result of fit, lasso or decimate, got {type(fitted).__name__}.")
+    return fitted

@@ -19,16 +19,17 @@ _SPINS_PER_DRAW = 2**25
 _SPINS_PER_BATCH = 2**21
 
 
-def one_row_each(data: Dataset) -> tuple[Dataset, Tensor]:
-    """One data set with each row repeated as often as its weight says, and the row that each came from."""
+def whole_counts(data: Dataset) -> Tensor:
     counts = data.weights[0].round().long()
     if not torch.allclose(counts.double(), data.weights[0]):
-        raise ValueError("weights must be whole numbers to simulate data sets like this one, since they count rows.")
-    origins, covariates = torch.repeat_interleave(counts), data.covariates
-    if covariates is not None and data.varies_by_row:
-        covariates = covariates._replace(values=covariates.values[origins])
-    weights = data.weights.new_ones(1, len(origins))
-    return replace(data, spins=data.spins[:, origins], weights=weights, covariates=covariates), origins
+        raise ValueError("weights must be whole numbers to simulate or deal out rows, since they count them.")
+    return counts
+
+
+def one_row_each(data: Dataset) -> tuple[Dataset, Tensor]:
+    """One data set with each row repeated as often as its weight says, and the row that each came from."""
+    origins = torch.repeat_interleave(whole_counts(data))
+    return replace(data.select_rows(origins), weights=data.weights.new_ones(1, len(origins))), origins
 
 
 def simulate(model: Parameters, like: Dataset, replicates: int, sampler: Sampler, width: int = 0) -> Iterator[Dataset]:

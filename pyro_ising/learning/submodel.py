@@ -14,11 +14,13 @@ from pyro_ising.learning.candidates import Candidates, Term
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import maximise, starting_point
+from pyro_ising.learning.missing import maximise_observed
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.preconditioners import coupling_curvatures, factor
 from pyro_ising.learning.pruning import supported_terms
 from pyro_ising.learning.recipe import Result
 from pyro_ising.learning.solver import minimise
+from pyro_ising.learning.tables import overstatement
 from pyro_ising.pseudolikelihood import residuals
 
 # While terms compete, a prior of sd 1 stops a few perfectly predicted spins from inflating their couplings.
@@ -68,7 +70,16 @@ class Submodel:
 
     def _rough_errors(self) -> Tensor:
         curvature = coupling_curvatures(self.design, self._mean[None], self.pseudo.node_curvatures(self.theta))[0]
-        return (self.design.orders / (curvature + _RIDGE)).sqrt()
+        return (self._overcount / (curvature + _RIDGE)).sqrt()
+
+    @cached_property
+    def _overcount(self) -> Tensor:
+        """How many times the curvature counts each term's information.
+
+        The pseudo-likelihood counts a term once for each of its nodes. The sandwich would correct for that more
+        finely, but it collapses where a spin is almost never against its neighbours.
+        """
+        return self.design.orders * overstatement(self.design.graph, self.data)
 
     def keeping(self, terms: Tensor, iterations: int = 100) -> Submodel:
         """Refit with only these terms, given by position."""
@@ -86,7 +97,7 @@ class Submodel:
             return free & (evidence.log_odds(self.design.graph, self.coupling, self._rough_errors(), candidates) > 0)
         lower = factor(self.pseudo.curvature(self.theta), self.penalty.ridge, self.penalty.free)[0]
         inverse = torch.cholesky_inverse(lower)[: len(free), : len(free)]
-        return free & supported_terms(self.design.graph, self.coupling, inverse, candidates)
+        return free & supported_terms(self.design.graph, self.coupling, inverse, self._overcount, candidates)
 
     def rough_survivors(self) -> Tensor | None:
         """Which terms to keep on rough figures, or None once exact ones are affordable or few terms are weak."""
@@ -121,6 +132,10 @@ class Submodel:
 
     def result(self) -> Result:
         """The unpenalised fit on these terms."""
+        if self.data.source is not None:
+            observed = self.data.as_observed
+            design = self.design.with_covariates(observed)
+            return Result(design, maximise_observed(design, observed, self.theta))
         return Result(self.design, maximise(PseudoLikelihood(self.design, self.data), self.theta))
 
     @property

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 import torch
+from pyro.ops.stats import quantile
 from torch import Tensor
 
 from pyro_ising.learning.design import Design
@@ -16,6 +17,8 @@ from pyro_ising.learning.preconditioners import factor, from_curvature
 
 # Draws behind a sampled covariance. A standard error is then good to 1 / sqrt(2 · draws), about 3%.
 DRAWS = 500
+# Fewer rows say too little about how rows vary, so a tied model is simulated instead.
+LEAST_ROWS = 50
 
 
 def score_covariance(pseudo: PseudoLikelihood, theta: Tensor) -> Tensor:
@@ -45,6 +48,11 @@ def inverse_information(information: Tensor, ridge: Tensor, free: Tensor) -> Ten
 
 def from_replicates(thetas: Tensor) -> Tensor:
     return (thetas - thetas.mean(0)) / math.sqrt(len(thetas) - 1)
+
+
+def central_interval(draws: Tensor, level: float = 0.95) -> Tensor:
+    """Both ends, `(2, ...)`, for draws along the first axis."""
+    return quantile(draws, [(1 - level) / 2, (1 + level) / 2])  # type: ignore[no-any-return]
 
 
 def standard_errors(design: Design, deviations: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,201 @@
+"""The Markov chains behind `posterior`, run side by side.
+
+An iteration imputes any missing cells, offers each coupling another prior variance, and then moves all the parameters
+together. Both moves are reversible under the target's Gaussian and the prior, so one Metropolis test on the remainder
+makes each exact (Liu's surrogate transitions, and split Hamiltonian Monte Carlo).
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_ising.bayes.gibbs import Collapsed
+from pyro_ising.bayes.mixtures import Mixture
+from pyro_ising.bayes.targets import Target
+from pyro_ising.bayes.variational import Variational
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.missing import draw_missing, incomplete_rows
+from pyro_ising.sampling import glauber
+
+_IMPUTING_SWEEPS = 3
+_MOST_SCANS = 4
+_MOST_LEAPS = 6
+_QUARTER_TURN = math.pi / 2
+
+
+class Imputer:
+    """Each chain's own completion of one data set."""
+
+    def __init__(self, design: Design, data: Dataset, theta: Tensor) -> None:
+        complete, (incomplete, weights) = (~data.spins[0].isnan().any(-1)).nonzero()[:, 0], incomplete_rows(data)
+        self._design, self._given = design.with_rows(incomplete), data.spins[0, incomplete].float()
+        rows = data.select_rows(torch.cat([complete, incomplete]))
+        weights = torch.cat([data.weights[0, complete], weights])[None]
+        self._rows = replace(rows, weights=weights).for_each_of(len(theta))
+        self._spins = draw_missing(self._design.model(theta.mean(0)), self._given, len(theta)).transpose(0, 1).char()
+
+    def advance(self, theta: Tensor) -> Dataset:
+        is_missing, clamps = self._given.isnan(), self._given * torch.inf
+        for spins, own in zip(self._spins, theta, strict=True):
+            model = self._design.model(own).to(torch.float32)
+            clamped = model._replace(field=model.field.where(is_missing, clamps))
+            spins[:] = glauber.run(clamped, spins[:, None], _IMPUTING_SWEEPS)[:, 0]
+        whole = self._rows.spins[:, : -len(self._given)]
+        return replace(self._rows, spins=torch.cat([whole, self._spins.to(whole)], 1))
+
+
+class Chains(ABC):
+    """Attributes:
+    theta: Each chain's parameters, `(chains, size)`.
+    collapsed: The Gaussian that the couplings are scanned under.
+    """
+
+    def __init__(self, design: Design, mixture: Mixture, theta: Tensor, collapsed: Collapsed) -> None:
+        self.design, self.mixture, self.theta, self.collapsed = design, mixture, theta, collapsed
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def warm_up(self, iterations: int) -> None:
+        for _ in range(iterations):
+            self.step()
+
+    def _scan(self, pull: Tensor, visits: Tensor, redraw: bool) -> tuple[Tensor, Tensor]:
+        """New couplings and latents."""
+        mixture, (offered, log_ratios) = self.mixture, self.mixture.propose()
+        variances = torch.stack([mixture.variances(mixture.latent), mixture.variances(offered)])
+        couplings = self.theta[:, : self.design.num_couplings]
+        couplings, taken = self.collapsed.scan(couplings, pull, visits, variances, log_ratios, redraw)
+        return couplings, offered.where(taken, mixture.latent)
+
+
+class GaussianChains(Chains):
+    """Gibbs sampling with the variational Gaussian for a likelihood."""
+
+    def __init__(
+        self, design: Design, mixture: Mixture, theta: Tensor, gaussian: Variational, field_scale: float
+    ) -> None:
+        super().__init__(design, mixture, theta, Collapsed(design, gaussian.precision, field_scale**-2))
+        self.gaussian = gaussian
+
+    def step(self) -> None:
+        pull = self.gaussian.pull
+        couplings, self.mixture.latent = self._scan(pull, torch.arange(self.design.num_couplings), redraw=True)
+        self.theta = self.collapsed.draw_fields(couplings, pull)
+        self.mixture.update_shared()
+
+
+class CorrectedChains(Chains):
+    """Exact sampling from a target."""
+
+    def __init__(
+        self, design: Design, mixture: Mixture, theta: Tensor, data: Dataset, target: Target, field_scale: float
+    ) -> None:
+        super().__init__(design, mixture, theta, Collapsed(design, target.precision.numpy(), field_scale**-2))
+        self.target, self._imputer = target, Imputer(design, data, theta) if data.is_incomplete else None
+        self._field_scales = theta.new_full((len(theta), design.size - design.num_couplings), field_scale)
+        self._angle = _QUARTER_TURN / 2 if target.has_gradient else min(design.size**-0.5, _QUARTER_TURN)
+        self._passes, self._learning_rate = 1.0, 0.0
+        self._factor: tuple[Tensor, Tensor, Tensor] | None = None
+        target.observe(self._imputer.advance(theta) if self._imputer else data.for_each_of(len(theta)))
+        self._remainder, self._gradient = target.remainder(theta)
+
+    def warm_up(self, iterations: int) -> None:
+        for first in (0, iterations // 2):
+            slopes = []
+            for done in range(first, first + iterations // 2):
+                self._learning_rate = 2 / (3 + done) ** 0.6
+                self.step()
+                slopes.append(self._gradient)
+            self.target.tilt(torch.cat(slopes[len(slopes) // 2 :]).mean(0))
+            self._remainder, self._gradient = self.target.remainder(self.theta)
+        self._learning_rate = 0.0
+
+    def step(self) -> None:
+        if self._imputer:
+            self.target.observe(self._imputer.advance(self.theta))
+            self._remainder, self._gradient = self.target.remainder(self.theta)
+        count = self.design.num_couplings
+        if not self.mixture.is_fixed:
+            scans = min(math.ceil(1 / self._passes), _MOST_SCANS)
+            chance = sum(self._move_variances(math.ceil(self._passes * count)) for _ in range(scans)) / scans
+            self._passes = min(max(self._adapted(self._passes, chance, 0.3), 1 / count), self.mixture.most_passes)
+            self.mixture.update_shared()
+            self._factor = None
+        wanted = 0.8 if self.target.has_gradient else 0.35
+        self._angle = min(self._adapted(self._angle, self._move_together(), wanted), _QUARTER_TURN)
+
+    def _adapted(self, size: float, chance: float, wanted: float) -> float:
+        return size * math.exp(self._learning_rate * (chance - wanted))
+
+    def _move_variances(self, length: int) -> float:
+        count = self.design.num_couplings
+        # An order of visits must be as likely as its reverse.
+        visits = (torch.randperm(count * math.ceil(length / count)) % count)[:length]
+        couplings, latent = self._scan(self.target.pull, visits, redraw=length > count)
+        theta = self.theta + self.collapsed.follow(couplings - self.theta[:, :count])
+        theta[:, :count] = couplings
+        accepted, chance = self._judge(theta, *self.target.remainder(theta), 0.0)
+        self.mixture.latent = latent.where(accepted, self.mixture.latent)
+        return chance
+
+    def _move_together(self) -> float:
+        """Where the Gaussian posterior is standard, its orbits are circles, and only the remainder needs leapfrogs."""
+        active, scales, root = self._factor = self._factor or self._factorise()
+
+        def whitened(vector: Tensor) -> Tensor:
+            return _solve(root, vector.gather(1, active) * scales, transposed=False)
+
+        centre = whitened(self.target.pull)
+        standard = (self.theta.gather(1, active) / scales).where(scales > 0, 0)
+        position, momentum = (standard[:, None] @ root)[:, 0] - centre, torch.randn_like(centre)
+        energy = position.square() + momentum.square()
+        leaps = min(math.ceil(_QUARTER_TURN / self._angle), _MOST_LEAPS) if self.target.has_gradient else 1
+        # Each chain has its own angle, so that none stays stuck where the remainder is steep.
+        angle = min(self._angle, _QUARTER_TURN / leaps) * (1.2 - 0.7 * torch.rand_like(centre[:, :1]).square())
+        force = whitened(self._gradient)
+        for _ in range(leaps):
+            momentum = momentum - angle / 2 * force
+            position, momentum = (
+                position * angle.cos() + momentum * angle.sin(),
+                momentum * angle.cos() - position * angle.sin(),
+            )
+            theta = torch.zeros_like(self.theta).scatter(1, active, scales * _solve(root, position + centre, True))
+            remainder, gradient = self.target.remainder(theta)
+            force = whitened(gradient)
+            momentum = momentum - angle / 2 * force
+        return self._judge(theta, remainder, gradient, (energy - position.square() - momentum.square()).sum(-1) / 2)[1]
+
+    def _factorise(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The parameters with any variance, their prior scales, and the posterior precision's root in those units."""
+        scales = torch.cat([self.mixture.variances(self.mixture.latent).sqrt(), self._field_scales], -1)
+        active = (scales == 0).char().argsort(stable=True)[:, : int(scales.count_nonzero(-1).max())]
+        scales, precision = scales.gather(1, active), self.target.precision
+        if not scales.all() or active.shape[1] < len(precision):
+            precision = precision[active[:, :, None], active[:, None]]
+        distinct = scales[:1] if self.mixture.is_fixed else scales
+        precision = precision * distinct[:, :, None] * distinct[:, None]
+        precision.diagonal(0, 1, 2).add_(1)
+        return active, scales, torch.linalg.cholesky(precision)
+
+    def _judge(self, theta: Tensor, remainder: Tensor, gradient: Tensor, gain: Tensor | float) -> tuple[Tensor, float]:
+        """Accept or reject each chain's move. Returns which were accepted, and the mean chance."""
+        log_ratio = gain + self.target.log_ratio(self.theta, theta, self._remainder, remainder)
+        chance = log_ratio.clamp(max=0).exp().nan_to_num(0)
+        accepted = (torch.rand_like(chance) < chance)[:, None]
+        self.theta, self._gradient = theta.where(accepted, self.theta), gradient.where(accepted, self._gradient)
+        self._remainder = remainder.where(accepted[:, 0], self._remainder)
+        return accepted, float(chance.mean())
+
+
+def _solve(root: Tensor, vectors: Tensor, transposed: bool) -> Tensor:
+    """Divide each chain's vector by its root, or by the one that all share."""
+    columns = vectors.T[None] if len(root) == 1 else vectors[..., None]
+    solved: Tensor = torch.linalg.solve_triangular(root.mT if transposed else root, columns, upper=transposed)
+    return solved[0].T if len(root) == 1 else solved[..., 0]

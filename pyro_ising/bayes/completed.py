@@ -1,0 +1,38 @@
+"""Score a Pyro site's missing cells through completions drawn from its own model."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.distributions import constraints
+
+from pyro_ising.distribution import Ising
+from pyro_ising.validation import with_batch_axes
+
+_SCORED_SPINS = 2**16
+_LEAST_COPIES, _MOST_COPIES = 16, 64
+
+
+def draw_completions(ising: Ising, data: Tensor) -> Tensor:
+    """`(copies, *batch, nodes)`. More copies cost each step of inference more, and add less noise."""
+    copies = min(max(_SCORED_SPINS // data.numel(), _LEAST_COPIES), _MOST_COPIES)
+    return ising.sample((copies,), given=data)
+
+
+class Completed(TorchDistribution):
+    """Stands in for an `Ising` at a site whose data have NaN: the mean log pseudo-likelihood of their completions."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+
+    def __init__(self, ising: Ising, completions: Tensor) -> None:
+        self._ising = Ising(ising.topology, *ising.unexpanded_parameters, validate_args=False)
+        # The copies go left of every batch axis, such as particles.
+        self._completions = with_batch_axes(completions.movedim(0, -2), len(ising.batch_shape) + 1).movedim(-2, 0)
+        super().__init__(ising.batch_shape, ising.event_shape, validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        scores = self._ising.log_prob(self._completions).mean(0)
+        return scores + scores.new_zeros(self.batch_shape)
