@@ -42,6 +42,7 @@ class Hypergraph:
         self.offsets = offsets
         self.members = members
         self.orders = np.diff(offsets)
+        self.is_grouped = bool((self.orders[1:] >= self.orders[:-1]).all())  # so that the blocks are runs of terms
         self.derived: dict[object, Any] = {}
         # Autograd can't save tensors made in inference mode, and these outlive the call that makes them.
         with torch.inference_mode(False), ignore_jit_warnings():

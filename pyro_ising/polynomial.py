@@ -7,7 +7,7 @@ so all transforms and derivatives work.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,14 +17,16 @@ from pyro_ising.validation import broadcast_batches, shape_of, with_batch_axes
 
 # Gathered values per pass: few enough to stay in cache, and to bound memory when no gradient is kept.
 _PASS_SIZE = 1 << 20
+# By order, how many matrix entries a product gets through in the time that gathering one term takes.
+_ENTRIES_PER_TERM = {2: 256, 3: 96}
 
 
 def evaluate(graph: Hypergraph, coefficients: Tensor, linear: Tensor, x: Tensor) -> Tensor:
     """The polynomial's value, of shape `(...)`."""
     total = (linear * x).sum(-1)
-    pairs, gathered = _split_blocks(graph, coefficients, x)
-    if pairs is not None:
-        total = total + 0.5 * (_times_matrix(graph, pairs, coefficients, x) * x).sum(-1)
+    dense, gathered = _split_blocks(graph, coefficients, x)
+    for block in dense:
+        total = total + (_times_matrix(graph, block, coefficients, x) * x).sum(-1) / block.order
     for _, weights, factors in _gather(graph, gathered, coefficients, x):
         total = total + _product([*factors, weights]).sum(0)
     if not graph.num_terms:
@@ -34,10 +36,10 @@ def evaluate(graph: Hypergraph, coefficients: Tensor, linear: Tensor, x: Tensor)
 
 def local_fields(graph: Hypergraph, coefficients: Tensor, linear: Tensor, x: Tensor) -> Tensor:
     """The partial derivative in each node, of shape `(..., nodes)`."""
-    pairs, gathered = _split_blocks(graph, coefficients, x)
+    dense, gathered = _split_blocks(graph, coefficients, x)
     fields = linear
-    if pairs is not None:
-        fields = fields + _times_matrix(graph, pairs, coefficients, x)
+    for block in dense:
+        fields = fields + _times_matrix(graph, block, coefficients, x)
     sums = None
     for members, weights, factors in _gather(graph, gathered, coefficients, x):
         for slot, nodes in enumerate(members.unbind()):
@@ -59,11 +61,10 @@ def pull_back(graph: Hypergraph, values: Tensor, x: Tensor) -> Tensor:
     """
     gradient = x.new_zeros(graph.num_terms, *x.shape[:-2])
     coefficients = gradient.movedim(0, -1)
-    pairs, gathered = _split_blocks(graph, coefficients[..., None, :], x)
-    if pairs is not None:
-        first, second = pairs.members.unbind()
-        crossed = values.mT @ x
-        coefficients[..., pairs.terms] = crossed[..., first, second] + crossed[..., second, first]
+    dense, gathered = _split_blocks(graph, coefficients[..., None, :], x)
+    for block in dense:
+        crossed = torch.cat([products.mT @ values for products in _partner_products(block, x)], -2).flatten(-2)
+        coefficients[..., block.terms] = crossed[..., _cells(graph, block)].sum(-2)
     if gathered:
         by_node = values.movedim(-1, 0).contiguous()
         parts = []
@@ -77,9 +78,13 @@ def pull_back(graph: Hypergraph, values: Tensor, x: Tensor) -> Tensor:
 def term_products(graph: Hypergraph, x: Tensor) -> Tensor:
     """`Π_{v∈t} x_v` for each term, of shape `(..., terms)`."""
     by_node = x.movedim(-1, 0).contiguous()
-    products = by_node.new_zeros(graph.num_terms, *by_node.shape[1:])
-    for _, terms, members in graph.blocks(x.device):
-        products = products.index_add(0, terms, _product([by_node.index_select(0, row) for row in members]))
+    blocks = graph.blocks(x.device)
+    parts = [_product([by_node.index_select(0, row) for row in block.members]) for block in blocks]
+    if len(blocks) == 1:
+        return parts[0].movedim(0, -1)
+    products = torch.cat([by_node[:0], *parts])
+    if not graph.is_grouped:
+        products = products.index_select(0, torch.cat([block.terms for block in blocks]).argsort())
     return products.movedim(0, -1)
 
 
@@ -93,39 +98,72 @@ def sum_over_terms(graph: Hypergraph, values: Tensor) -> Tensor:
     return sums
 
 
-def pair_matrix(graph: Hypergraph, pairs: Block, coefficients: Tensor) -> Tensor:
-    """The pair coefficients as a symmetric `(..., nodes, nodes)` matrix."""
-    size = graph.num_nodes
-    first, second = pairs.members.unbind()
-    flat = coefficients.new_zeros(*coefficients.shape[:-1], size * size)
-    half = flat.index_add(-1, first * size + second, _select(graph, pairs, coefficients))
-    half = torch.unflatten(half, -1, (size, size))
-    return half + half.mT
+def pair_matrix(graph: Hypergraph, block: Block, coefficients: Tensor) -> Tensor:
+    """The pair coefficients as a symmetric `(..., nodes, nodes)` matrix.
+
+    For triples it is `(..., pairs of nodes, nodes)`. Either way a row is a node's possible partners in a term.
+    """
+    shape = math.comb(graph.num_nodes, block.order - 1), graph.num_nodes
+    flat = coefficients.new_zeros(*coefficients.shape[:-1], math.prod(shape))
+    repeated = torch.cat(block.order * [_select(graph, block, coefficients)], -1)
+    matrix: Tensor = torch.unflatten(flat.index_add(-1, _cells(graph, block).flatten(), repeated), -1, shape)
+    return matrix
 
 
-def _split_blocks(graph: Hypergraph, coefficients: Tensor, x: Tensor) -> tuple[Block | None, tuple[Block, ...]]:
-    """The pairs, if a matrix product is their faster route, and the blocks left to gather."""
-    blocks = graph.blocks(x.device)
-    if not blocks or blocks[0].order != 2:
-        return None, blocks
+def _cells(graph: Hypergraph, block: Block) -> Tensor:
+    """Where each term stands in the flattened matrix, `(order, terms)`: once for each of its nodes."""
+    partners = block.members.roll(1, 0)
+    if block.order == 3:
+        others = block.members.roll(2, 0)
+        high, low = partners.maximum(others), partners.minimum(others)
+        partners = high * (high - 1) // 2 + low
+    return partners * graph.num_nodes + block.members
+
+
+def _partner_products(block: Block, x: Tensor) -> Iterator[Tensor]:
+    """The product of spins that goes with each row of the matrix, some rows at a time."""
+    if block.order == 2:
+        yield x
+        return
+    *batch, size = shape_of(x)
+    by_node = x.movedim(-1, 0).contiguous()
+    pairs = torch.tril_indices(size, size, -1, device=x.device)
+    for high, low in (part.unbind() for part in pairs.split(_pass_length(batch, size), 1)):
+        yield (by_node.index_select(0, high) * by_node.index_select(0, low)).movedim(0, -1)
+
+
+def _split_blocks(graph: Hypergraph, coefficients: Tensor, x: Tensor) -> tuple[list[Block], list[Block]]:
+    """The blocks whose faster route is a matrix product, and those left to gather."""
     sets = shape_of(coefficients)[:-1]
     rows_per_set = math.prod(broadcast_batches(parameters=sets, spins=shape_of(x)[:-1])) // max(math.prod(sets), 1)
-    # The cap keeps the matrix within a fixed multiple of the number of terms.
-    if graph.num_nodes**2 <= shape_of(blocks[0].terms)[0] * min(4 * rows_per_set, 256):
-        return blocks[0], blocks[1:]
-    return None, blocks
+    dense: list[Block] = []
+    gathered: list[Block] = []
+    for block in graph.blocks(x.device):
+        # Filling the matrix has to be paid for by the rows that use it.
+        worth = shape_of(block.terms)[0] * min(4 * rows_per_set, _ENTRIES_PER_TERM.get(block.order, 0))
+        entries = math.comb(graph.num_nodes, block.order - 1) * graph.num_nodes
+        (dense if entries <= worth else gathered).append(block)
+    return dense, gathered
 
 
-def _times_matrix(graph: Hypergraph, pairs: Block, coefficients: Tensor, x: Tensor) -> Tensor:
-    matrix = pair_matrix(graph, pairs, coefficients.to(x.dtype))
-    if matrix.dim() == 2:
-        return x @ matrix
-    # Unlike matmul, einsum doesn't copy the matrix for each row that it broadcasts over.
-    return torch.einsum("...u,...uv->...v", x, matrix)
+def _times_matrix(graph: Hypergraph, block: Block, coefficients: Tensor, x: Tensor) -> Tensor:
+    matrix, total, done = pair_matrix(graph, block, coefficients.to(x.dtype)), None, 0
+    for products in _partner_products(block, x):
+        width = shape_of(products)[-1]
+        rows = matrix if block.order == 2 else matrix[..., done : done + width, :]
+        # Unlike matmul, einsum doesn't copy the matrix for each row that it broadcasts over.
+        part = products @ rows if matrix.dim() == 2 else torch.einsum("...u,...uv->...v", products, rows)
+        total, done = part if total is None else total + part, done + width
+    assert total is not None
+    return total
+
+
+def _pass_length(batch: Sequence[int], num_nodes: int) -> int:
+    return max(_PASS_SIZE // max(math.prod(batch), 1), num_nodes)
 
 
 def _gather(
-    graph: Hypergraph, blocks: tuple[Block, ...], coefficients: Tensor, x: Tensor
+    graph: Hypergraph, blocks: list[Block], coefficients: Tensor, x: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
     """Yield members, coefficients and each member's values for some terms at a time, terms first.
 
@@ -135,7 +173,7 @@ def _gather(
         return
     batch = broadcast_batches(parameters=shape_of(coefficients)[:-1], spins=shape_of(x)[:-1])
     by_node = _last_axis_first(x, len(batch)).contiguous()
-    step = max(_PASS_SIZE // max(math.prod(batch), 1), graph.num_nodes)
+    step = _pass_length(batch, graph.num_nodes)
     for block in blocks:
         weights = _last_axis_first(_select(graph, block, coefficients), len(batch))
         for members, part in zip(block.members.split(step, 1), weights.split(step), strict=True):

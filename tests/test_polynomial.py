@@ -11,6 +11,8 @@ TOPOLOGIES = {
     "sparse": lambda: Topology.grid(1, 300),
     "mixed": lambda: random_topology(7, {2: 15, 3: 4, 5: 2}),
     "triples": lambda: random_topology(7, {3: 6}),
+    "dense triples": lambda: random_topology(7, {2: 20, 3: 33}),
+    "sparse triples": lambda: random_topology(20, {3: 9}),
 }
 
 
