@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import njit
-from numpy.typing import NDArray
 from torch import Tensor
 
+from pyro_ising.hypergraph import Hypergraph, cached_on_graph, offsets_of
 from pyro_ising.parameters import Parameters
 from pyro_ising.sampling import glauber
 from pyro_ising.sampling.ensemble import Ensemble
-from pyro_ising.sampling.kernels.noise import GAMMA, draw_seeds
-from pyro_ising.sampling.kernels.numba_loops import mix
+from pyro_ising.sampling.kernels.noise import draw_seeds
+from pyro_ising.sampling.kernels.numba_clusters import Earlier, flip_blocks
+from pyro_ising.sampling.kernels.numba_kernel import Blocking, as_array, blocking_for
 from pyro_ising.sampling.kernels.threads import run_in_shares
 
 
@@ -25,14 +24,13 @@ class Clusters(Ensemble):
 
     method = "Swendsen–Wang"
     longest_window = 1024
-    wanted_replicas = 32
 
     def advance(self, steps: int) -> None:
         for _ in range(steps):
             self.spins = flip_clusters(self.model, glauber.run(self.model, self.spins, 1))
 
     def step_nanoseconds(self, replicas: int) -> float:
-        moves = _nanoseconds(self.model, len(self.spins) * replicas)
+        moves = _nanoseconds(self.model.graph, blocking_for(len(self.spins), replicas))
         return 60_000 + moves + super().step_nanoseconds(replicas)
 
 
@@ -57,68 +55,29 @@ def suits_clusters(model: Parameters) -> Tensor:
 
 def flip_clusters(model: Parameters, spins: Tensor) -> Tensor:
     """One Swendsen–Wang move of each chain."""
-    result = spins.clone(memory_format=torch.contiguous_format)
-    chains = result.view(-1, model.num_nodes).numpy()
-    sets = np.arange(len(chains)) // spins.shape[1]
-    seeds = draw_seeds((len(chains),), spins.device).numpy().view(np.uint64)
-    pairs = model.graph.members.view(np.uint64).reshape(-1, 2)
-    coupling, field = np.ascontiguousarray(model.coupling.numpy()), np.ascontiguousarray(model.field.numpy())
-    bond_chances = np.copysign(np.expm1(-2 * np.abs(coupling), dtype=np.float64), coupling)
+    sets, chains, num_nodes = spins.shape
+    blocking, earlier = blocking_for(sets, chains), _earlier_neighbours(model.graph)
+    start, field = as_array(spins).reshape(-1, num_nodes), as_array(model.field)
+    seeds = as_array(draw_seeds((len(start),), spins.device)).view(np.uint64)
+    chances = as_array((-2 * model.coupling.abs()).expm1().copysign(model.coupling) * 2.0**31)
+    result = np.empty_like(start)
 
     def run(share: slice) -> None:
-        _flip_clusters(chains[share], sets[share], seeds[share], pairs, bond_chances, field)
+        parameters = chances, blocking.table(chances), field, blocking.table(field), bool(field.any())
+        flip_blocks(
+            blocking.blocks[share], chains, blocking.words(num_nodes), start, *parameters, earlier, seeds, result
+        )
 
-    run_in_shares(run, len(chains), _nanoseconds(model, len(chains)))
-    return result
-
-
-def _nanoseconds(model: Parameters, chains: int) -> float:
-    return 4.0 * chains * (model.num_nodes + model.graph.num_terms)
-
-
-@njit(forceinline=True)
-def _uniform(seed: np.uint64, index: int) -> float:
-    return float(np.int64(mix(seed + np.uint64(index) * np.uint64(GAMMA)) >> np.uint64(11))) * 2.0**-53
+    run_in_shares(run, len(blocking.blocks), _nanoseconds(model.graph, blocking))
+    return torch.from_numpy(result.reshape(spins.shape))
 
 
-@njit(forceinline=True)
-def _root(parents: NDArray[np.uint64], node: np.uint64) -> np.uint64:
-    while parents[node] != node:
-        parents[node] = parents[parents[node]]
-        node = parents[node]
-    return node
+def _nanoseconds(graph: Hypergraph, blocking: Blocking) -> float:
+    return len(blocking.blocks) * blocking.width * (1.5 * graph.num_nodes + 0.4 * graph.num_terms)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def _flip_clusters(
-    chains: NDArray[np.int8],
-    sets: NDArray[np.int64],
-    seeds: NDArray[np.uint64],
-    pairs: NDArray[np.uint64],
-    bond_chances: NDArray[np.float64],  # signed like the couplings
-    fields: NDArray[np.float32],
-) -> None:
-    num_nodes, num_terms = chains.shape[1], len(pairs)
-    parents, bonds = np.empty(num_nodes, np.uint64), np.empty(num_terms + 1, np.uint64)
-    alignment, signs = np.empty(num_nodes), np.empty(num_nodes, np.int8)
-    for chain in range(len(chains)):
-        spins, seed = chains[chain], seeds[chain]
-        chances, field = bond_chances[sets[chain] % len(bond_chances)], fields[sets[chain] % len(fields)]
-        # Bonds are listed first, without a branch that the CPU could only guess.
-        count = 0
-        for term in range(num_terms):
-            bonds[count] = term
-            count += _uniform(seed, term) < chances[term] * (spins[pairs[term, 0]] * spins[pairs[term, 1]])
-        for node in range(num_nodes):
-            parents[node], alignment[node] = node, 0.0
-        for bond in bonds[:count]:
-            first, second = _root(parents, pairs[bond, 0]), _root(parents, pairs[bond, 1])
-            parents[max(first, second)] = min(first, second)
-        # A parent always comes before its child, so one pass finds every root.
-        for node in range(num_nodes):
-            parents[node] = parents[parents[node]]
-            alignment[parents[node]] += field[node] * spins[node]
-        for node in range(num_nodes):
-            odds = 1.0 if alignment[node] == 0 else math.exp(2 * alignment[node])
-            signs[node] = -1 if _uniform(seed, num_terms + node) * (1 + odds) < 1 else 1
-            spins[node] *= signs[parents[node]]
+@cached_on_graph
+def _earlier_neighbours(graph: Hypergraph) -> Earlier:
+    low, high = np.sort(graph.members.reshape(-1, 2)).T
+    terms, starts = np.argsort(high, kind="stable"), offsets_of(np.bincount(high, minlength=graph.num_nodes))
+    return Earlier(*(array.astype(np.uint32) for array in (starts, terms, low[terms])))

@@ -20,7 +20,7 @@ def random_spins(model: Parameters, chains: int) -> Tensor:
     shape = model.num_sets, chains, model.num_nodes
     # Eight coins from each draw, because torch's generator is slower than a sweep.
     noise = draw_seeds((math.ceil(math.prod(shape) / 8),), model.device).view(torch.int8)
-    return model.clamp(((noise[: math.prod(shape)] >> 7) | 1).view(shape))
+    return model.clamp(noise[: math.prod(shape)].bitwise_right_shift_(7).bitwise_or_(1).view(shape))
 
 
 def run(model: Parameters, spins: Tensor, sweeps: int, scale: Tensor | None = None) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import networkx as nx
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,8 @@ from pyro_ising import Ising, Topology
 from pyro_ising.parameters import Parameters
 from pyro_ising.sampling.kernels import noise, numba_kernel, torch_kernel
 from pyro_ising.sampling.kernels.layout import order_of
+from pyro_ising.sampling.kernels.numba_chains import slices_of
+from pyro_ising.sampling.kernels.numba_dense import is_dense
 from tests import reference
 from tests.reference import assert_law, frustrated, law, one_of
 
@@ -146,8 +149,33 @@ def test_numba_agrees_at_every_block_width(sets, chains, bounding):
     assert_agrees_with_torch(numba_kernel, model, chains, bounding)
 
 
-def test_a_single_long_chain_agrees_across_noise_buffers():
-    assert_agrees_with_torch(numba_kernel, flat(Ising(Topology.grid(41, 31), 0.3, 0.1)), 1, False)
+@pytest.mark.parametrize(("sets", "chains"), [(1, 1), (2, 2), (1, 20)])
+@pytest.mark.parametrize("bounding", [False, True])
+@pytest.mark.parametrize(
+    "graph", [nx.grid_2d_graph(41, 131), nx.gnm_random_graph(2501, 5000, seed=0)], ids=["grid", "random"]
+)
+def test_numba_agrees_on_large_graphs(monkeypatch, graph, sets, chains, bounding):
+    """They cross noise buffers. The few chains go alone, with nodes in the lanes."""
+    monkeypatch.setattr(numba_kernel, "slices_of", lambda graph: slices_of(graph)._replace(nanoseconds=0.0))
+    field = torch.randn(sets, len(graph)) / (torch.rand(len(graph)) < 0.9)
+    ising = Ising(graph, 0.3 * torch.randn(sets, graph.number_of_edges()), field)
+    assert_agrees_with_torch(numba_kernel, flat(ising), chains, bounding)
+
+
+def test_narrower_blocks_for_more_threads_change_nothing(monkeypatch):
+    model, seeds = flat(frustrated(37, counts={2: 50, 3: 9})), noise.draw_seeds((1, 64), CPU)
+    results = []
+    for threads in (1, 2, 4):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert len(numba_kernel._filling_threads(model.graph, 1, 64).blocks) == threads
+        results.append(run(numba_kernel, model, 64, 5000, seeds=seeds))
+    assert_close(results[1:], results[:-1])
+
+
+def test_numba_agrees_on_dense_graphs():
+    model = flat(frustrated(41, batch=(2,), scale=0.1, counts={2: 700, 3: 9}))
+    assert is_dense(model.graph)
+    assert_agrees_with_torch(numba_kernel, model._replace(coupling=model.coupling[:1]), 300, False)
 
 
 @pytest.mark.parametrize(

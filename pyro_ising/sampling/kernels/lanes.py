@@ -20,7 +20,7 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload, register_model
 
 # The word type of each block width.
-WORDS: dict[int, type[np.unsignedinteger]] = {1: np.uint8, 16: np.uint16, 64: np.uint64}
+WORDS: dict[int, type[np.unsignedinteger]] = {16: np.uint16, 32: np.uint32, 64: np.uint64}
 _WIDTHS = {np.iinfo(word).bits: width for width, word in WORDS.items()}
 _INDEX = ir.IntType(32)
 
@@ -58,6 +58,14 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: An
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
 
 
+def _load(builder: Any, address: Any, vector: Any) -> Any:
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=4)
+
+
+def _as_word(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), ir.IntType(64))
+
+
 @_operation
 def width_of(_: Any, words: Any) -> Any:
     """The number of chains that these words hold, as a compile-time constant."""
@@ -82,6 +90,18 @@ def zeros(_: Any, words: Any) -> Any:
 
 
 @_operation
+def load(_: Any, words: Any, values: Any, offset: Any) -> Any:
+    """The lanes from this offset on, in a contiguous float32 array."""
+    lanes = _lanes_of(words)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        start = context.cast(builder, arguments[2], offset, types.intp)
+        return _load(builder, _address(context, builder, values, arguments[1], start), lanes.vector)
+
+    return lanes(words, values, offset), emit
+
+
+@_operation
 def fetch(_: Any, words: Any, table: Any, row: Any) -> Any:
     """A row of a contiguous float32 table: `(rows, lanes)`, or `(rows,)` for values that all lanes share."""
     lanes = _lanes_of(words)
@@ -91,21 +111,39 @@ def fetch(_: Any, words: Any, table: Any, row: Any) -> Any:
         if table.ndim == 1:
             return _splat(builder, lanes, builder.load(_address(context, builder, table, arguments[1], offset)))
         offset = builder.mul(offset, cgutils.intp_t(lanes.width))
-        address = _address(context, builder, table, arguments[1], offset)
-        return builder.load(builder.bitcast(address, lanes.vector.as_pointer()), align=4)
+        return _load(builder, _address(context, builder, table, arguments[1], offset), lanes.vector)
 
     return lanes(words, table, row), emit
 
 
 @_operation
-def store(_: Any, target: Any, values: Lanes) -> Any:
-    """Write the lanes to the start of a contiguous float32 array."""
+def gather(_: Any, words: Any, values: Any, positions: Any, row: Any) -> Any:
+    """The float32 values at a row of a contiguous table of positions, `(rows, lanes)`."""
+    lanes = _lanes_of(words)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        first = builder.mul(context.cast(builder, arguments[3], row, types.intp), cgutils.intp_t(lanes.width))
+        result = lanes.vector(ir.Undefined)
+        for lane in range(lanes.width):
+            entry = _address(context, builder, positions, arguments[2], builder.add(first, cgutils.intp_t(lane)))
+            position = context.cast(builder, builder.load(entry), positions.dtype, types.intp)
+            value = builder.load(_address(context, builder, values, arguments[1], position))
+            result = builder.insert_element(result, value, _INDEX(lane))
+        return result
+
+    return lanes(words, values, positions, row), emit
+
+
+@_operation
+def store(_: Any, target: Any, offset: Any, values: Lanes) -> Any:
+    """The inverse of `load`."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        address = _address(context, builder, target, arguments[0], cgutils.intp_t(0))
-        builder.store(arguments[1], builder.bitcast(address, values.vector.as_pointer()), align=4)
+        start = context.cast(builder, arguments[1], offset, types.intp)
+        address = _address(context, builder, target, arguments[0], start)
+        builder.store(arguments[2], builder.bitcast(address, values.vector.as_pointer()), align=4)
 
-    return types.none(target, values), emit
+    return types.none(target, offset, values), emit
 
 
 @_operation
@@ -124,10 +162,26 @@ def exceeds(_: Any, left: Lanes, right: Lanes) -> Any:
     """The word whose bits say where `left > right`."""
 
     def emit(_context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_ordered(">", *arguments), ir.IntType(left.width))
-        return builder.zext(bits, ir.IntType(64))
+        return _as_word(builder, builder.fcmp_ordered(">", *arguments))
 
     return types.uint64(left, right), emit
+
+
+@_operation
+def differs(_: Any, left: Lanes, right: Lanes) -> Any:
+    """The word whose bits say where the lanes' bits differ, which suits integers that travel as floats."""
+
+    def emit(_context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        integers = (builder.bitcast(argument, ir.VectorType(_INDEX, left.width)) for argument in arguments)
+        return _as_word(builder, builder.icmp_unsigned("!=", *integers))
+
+    return types.uint64(left, right), emit
+
+
+@_operation
+def first_lane(_: Any, word: Any) -> Any:
+    """The position of a word's lowest set bit."""
+    return word(word), lambda _, builder, __, arguments: builder.cttz(arguments[0], cgutils.true_bit)
 
 
 @_operation

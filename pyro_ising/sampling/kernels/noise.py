@@ -4,8 +4,9 @@ Steps `2i` and `2i + 1` take the high and low halves of SplitMix64's output for 
 bits of a half give `u` in (0, 1), and the threshold is `logit(u) / 2`. A spin becomes +1 when its local field
 exceeds the threshold, which has probability `sigmoid(2·field)`: the heat-bath rule.
 
-Because noise is counted and not carried, a chain's path doesn't depend on threads, on the other chains in the
-call, or on how its sweeps are split over calls. Coupling from the past relies on that.
+Because noise is counted and not carried, a chain's path doesn't depend on threads or on how its sweeps are split
+over calls. Nor, but for the rounding of its local fields, does it depend on the kernel or on the other chains in the
+call. Coupling from the past relies on that.
 """
 
 from __future__ import annotations

@@ -1,7 +1,11 @@
-"""The kernel contract for CPUs: chains are cut into blocks that fill SIMD lanes, and blocks go to threads."""
+"""The kernel contract for CPUs: chains are cut into blocks that fill SIMD lanes, and blocks go to threads.
+
+A few chains on a large graph would leave lanes empty, so each is swept alone, with nodes in the lanes.
+"""
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,15 +18,20 @@ from pyro_ising.hypergraph import Hypergraph, Indices
 from pyro_ising.parameters import Parameters
 from pyro_ising.sampling.kernels.lanes import WORDS
 from pyro_ising.sampling.kernels.layout import layout_of
-from pyro_ising.sampling.kernels.numba_loops import Floats, interaction_blocks, sweep_blocks
+from pyro_ising.sampling.kernels.numba_blocks import Floats
+from pyro_ising.sampling.kernels.numba_chains import slices_of, sweep_chains
+from pyro_ising.sampling.kernels.numba_dense import is_dense, panels_of
+from pyro_ising.sampling.kernels.numba_loops import interaction_blocks, sweep_blocks
 from pyro_ising.sampling.kernels.threads import run_in_shares
 
 # Nanoseconds for a block of each width, per node and per link, on a recent core.
-_COSTS = {1: (2.0, 0.6), 16: (4.0, 0.6), 64: (12.0, 0.9)}
+_COSTS = {16: (4.0, 0.6), 32: (6.5, 0.6), 64: (12.0, 0.9)}
+_MOST_LONE_CHAINS = 8
+_LEAST_NARROWED = 2e6  # nanoseconds of work from which narrower blocks are worth compiling, to give each thread one
 _UNSCALED = np.ones(1, np.float32)
 
 
-class _Blocking(NamedTuple):
+class Blocking(NamedTuple):
     width: int
     blocks: Indices  # the first chain of each block, and the one past its last
     mixes_sets: bool
@@ -40,38 +49,41 @@ class _Blocking(NamedTuple):
 
 
 def sweep(model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: Tensor | None, bounding: bool) -> Tensor:
-    sets, chains, num_nodes = spins.shape
-    blocking, layout = _blocking(sets, chains), layout_of(model.graph)
-    start, coupling, field = _array(spins).reshape(-1, num_nodes), _array(model.coupling), _array(model.field)
-    streams = _array(seeds).ravel().view(np.uint64)
-    scales = _UNSCALED if scale is None else _array(scale).ravel()
+    graph, (sets, chains, num_nodes) = model.graph, spins.shape
+    blocking, layout, panels = blocking_for(sets, chains), layout_of(graph), None
+    start, coupling, field = as_array(spins).reshape(-1, num_nodes), as_array(model.coupling), as_array(model.field)
+    streams = as_array(seeds).ravel().view(np.uint64)
+    scales = _UNSCALED if scale is None else as_array(scale).ravel()
     result = np.empty_like(start)
+    # The loops round differently. So that chains repeat and resume, neither threads nor sweeps choose between them.
+    if len(start) > 64 and len(coupling) == 1 and not bounding and is_dense(graph):
+        panels, layout = panels_of(graph, coupling[0])
+    elif sweeps * blocking.nanoseconds(graph) >= _LEAST_NARROWED:
+        blocking = _filling_threads(graph, sets, chains)
 
-    def run(share: slice) -> None:
+    def run_blocks(share: slice) -> None:
         down, unsure = blocking.words(num_nodes), blocking.words(num_nodes) if bounding else None
-        parameters = coupling, blocking.table(coupling), field, blocking.table(field)
-        sweep_blocks(
-            blocking.blocks[share],
-            chains,
-            down,
-            start,
-            *parameters,
-            unsure,
-            layout,
-            streams,
-            scales,
-            sweeps,
-            result,
-        )
+        parameters = coupling, blocking.table(coupling), field, blocking.table(field), unsure, layout, panels
+        sweep_blocks(blocking.blocks[share], chains, down, start, *parameters, streams, scales, sweeps, result)
 
-    run_in_shares(run, len(blocking.blocks), sweeps * blocking.nanoseconds(model.graph))
+    def run_alone(share: slice) -> None:
+        parameters = coupling, field, slices_of(graph), streams, scales
+        sweep_chains(share.start, share.stop, chains, start, *parameters, sweeps, bounding, result)
+
+    in_blocks, alone = blocking.nanoseconds(graph), math.inf
+    if len(start) <= _MOST_LONE_CHAINS and graph.is_pairwise:
+        alone = len(start) * slices_of(graph).nanoseconds
+    if alone < in_blocks:
+        run_in_shares(run_alone, len(start), sweeps * alone)
+    else:
+        run_in_shares(run_blocks, len(blocking.blocks), sweeps * in_blocks)
     return torch.from_numpy(result.reshape(spins.shape))
 
 
 def interaction(model: Parameters, spins: Tensor) -> Tensor:
     sets, chains, num_nodes = spins.shape
-    blocking = _blocking(sets, chains)
-    states, coupling = _array(spins).reshape(-1, num_nodes), _array(model.coupling)
+    blocking = blocking_for(sets, chains)
+    states, coupling = as_array(spins).reshape(-1, num_nodes), as_array(model.coupling)
     terms = model.graph.offsets.view(np.uint64), model.graph.members.view(np.uint64)
     result = np.zeros(sets * chains)
 
@@ -85,20 +97,30 @@ def interaction(model: Parameters, spins: Tensor) -> Tensor:
 
 def sweep_nanoseconds(graph: Hypergraph, sets: int, chains: int) -> float:
     """Roughly how long a sweep takes on one core."""
-    return _blocking(sets, chains).nanoseconds(graph)
+    return blocking_for(sets, chains).nanoseconds(graph)
 
 
-@lru_cache(maxsize=32)
-def _blocking(sets: int, chains: int) -> _Blocking:
+def _filling_threads(graph: Hypergraph, sets: int, chains: int) -> Blocking:
+    """The width whose busiest thread ends first. A lane's arithmetic is the same at every width."""
+
+    def duration(blocking: Blocking) -> float:
+        count = len(blocking.blocks)
+        return blocking.nanoseconds(graph) / count * math.ceil(count / torch.get_num_threads())
+
+    return min((blocking_for(sets, chains, width) for width in (None, 32, 16)), key=duration)
+
+
+@lru_cache(maxsize=64)
+def blocking_for(sets: int, chains: int, width: int | None = None) -> Blocking:
     total = sets * chains
-    width = 1 if total <= 2 else 16 if total <= 32 else 64
+    width = width or (16 if total <= 32 else 64)
     mixes_sets = sets > 1 and 2 * chains <= width
     run = total if mixes_sets else chains
     run_starts = np.arange(0, total, run)[:, None]
     firsts = run_starts + np.arange(0, run, width)
     lasts = np.minimum(firsts + width, run_starts + run)
-    return _Blocking(width, np.stack([firsts.ravel(), lasts.ravel()], -1), mixes_sets)
+    return Blocking(width, np.stack([firsts.ravel(), lasts.ravel()], -1), mixes_sets)
 
 
-def _array(tensor: Tensor) -> NDArray[Any]:
+def as_array(tensor: Tensor) -> NDArray[Any]:
     return np.ascontiguousarray(tensor.numpy())
