@@ -1,6 +1,6 @@
 """Coverage of 95% intervals from NUTS on hand-written Pyro models, with and without `calibrate`.
 
-Name the parts to run, or none for all: rows, network, quadrature, horseshoe.
+Name the parts to run, or none for all: network, quadrature, horseshoe.
 """
 
 import pyro
@@ -12,14 +12,7 @@ from benchmarks import workloads
 from benchmarks.common import run_parts, show, timed
 from pyro_ising import Ising, Topology, calibrate, fit, priors
 
-PAIRS, LATTICE = Topology.complete(12), Topology.grid(40, 40)
-
-
-def free_model(data, likelihood="pseudo"):
-    coupling = pyro.sample("coupling", dist.Normal(0.0, 1.0).expand([PAIRS.num_terms]).to_event(1))
-    field = pyro.sample("field", dist.Normal(0.0, 1.0).expand([PAIRS.num_nodes]).to_event(1))
-    with pyro.plate("rows", len(data)):
-        pyro.sample("spins", Ising(PAIRS, coupling, field, likelihood=likelihood), obs=data)
+LATTICE = Topology.grid(40, 40)
 
 
 def tied_model(spins):
@@ -49,18 +42,6 @@ def study(methods, truths, runs):
     for (method, name), values in records.items():
         coverage, half_width = torch.tensor(values).mean(0).tolist()
         yield {"posterior": method, "of": name, "coverage": coverage, "half-width": half_width}
-
-
-def rows():
-    def truths():
-        truth = {"coupling": 0.2 * torch.randn(66), "field": 0.3 * torch.randn(12)}
-        return truth, Ising(PAIRS, **truth).sample((1000,))
-
-    methods = {
-        "calibrated": lambda data: intervals(calibrate(free_model, data), data),
-        "exact": lambda data: intervals(free_model, data, "exact"),
-    }
-    show("12 spins, 1,000 rows, 100 data sets", study(methods, truths, 100))
 
 
 def network_truths():
@@ -114,4 +95,4 @@ def horseshoe():
 
 
 if __name__ == "__main__":
-    run_parts(rows, network, quadrature, horseshoe)
+    run_parts(network, quadrature, horseshoe)

@@ -12,7 +12,7 @@ from scipy import optimize
 from torch.testing import assert_close
 
 from pyro_ising import Ising, Persistent, Topology, calibrate, fit
-from tests.reference import exact_draws
+from tests.reference import exact_draws, products, states
 
 PAIRS = Topology.complete(5)
 # 1,000 simulated rows give a standard deviation to 1 / sqrt(2,000), and the data's own curvature varies as much.
@@ -151,3 +151,36 @@ def test_what_it_cannot_calibrate_is_refused(options, subsample, observed, messa
 
     with pytest.raises(ValueError, match=message):
         calibrate(model, torch.randn(10, 5).sign())
+
+
+@pytest.mark.parametrize("likelihood", ["pseudo", "exact"])
+@pytest.mark.parametrize("prior_sd", [1.0, 0.03], ids=["weak prior", "strong prior"])
+def test_missing_cells_get_the_posterior_of_the_observed_ones(data, prior_sd, likelihood):
+    data[torch.rand_like(data) < 0.25] = torch.nan
+    x = states(5).float()
+    agrees = (data.nan_to_num()[:, None] * x >= 0).all(-1).float()
+
+    def summed_out():
+        coupling = pyro.sample("coupling", dist.Normal(0.0, prior_sd).expand([10]).to_event(1))
+        field = pyro.sample("field", dist.Normal(0.0, 1.0).expand([5]).to_event(1))
+        pyro.factor("spins", (agrees @ (products(PAIRS, x) @ coupling + x @ field).softmax(0)).log().sum())
+
+    mode, spread = laplace(calibrate(free_model, data, likelihood, prior_sd), data, likelihood, prior_sd)
+    exact_mode, exact_spread = laplace(summed_out)
+    # Taking away what the missing cells carry leaves about half, with all the simulation's noise.
+    assert_close(spread, exact_spread, atol=0, rtol=2 * WIDTH_TOLERANCE)
+    assert (spread / exact_spread).mean().item() == pytest.approx(1, abs=WIDTH_TOLERANCE / 2)
+    assert ((mode - exact_mode).abs() < exact_spread).all()
+
+
+def test_missing_cells_work_with_vectorised_particles_and_are_refused_without_calibrate(data):
+    data[::3, 1] = torch.nan
+    calibrated = calibrate(free_model, data)
+    guide = infer.autoguide.AutoDelta(calibrated)
+    losses = [
+        infer.Trace_ELBO(particles, max_plate_nesting=1, vectorize_particles=True).loss(calibrated, guide, data)
+        for particles in (1, 3)
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    with pytest.raises(ValueError, match="calibrate, which imputes"):
+        poutine.trace(free_model).get_trace(data).log_prob_sum()

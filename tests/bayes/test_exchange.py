@@ -1,0 +1,47 @@
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import MCMC
+from pyro.ops.stats import effective_sample_size
+
+from pyro_ising import Exchange, Ising, Topology
+from tests.reference import exact_draws, products, states
+
+PAIRS = Topology.complete(4)
+
+
+def model(data, mask=True, scale=1.0):
+    coupling = pyro.sample("coupling", dist.Exponential(2.0))
+    with pyro.plate("rows", len(data)), poutine.mask(mask=mask), poutine.scale(scale=scale):
+        pyro.sample("spins", Ising(PAIRS, coupling[..., None]), obs=data)
+
+
+def test_it_samples_the_true_posterior_of_a_constrained_latent_with_masked_rows():
+    data, mask = exact_draws(Ising(PAIRS, 0.15), 40).float(), torch.arange(40) < 20
+    data[20:] = 1
+    mcmc = MCMC(Exchange(model), 1200, 100, disable_progbar=True)
+    mcmc.run(data, mask)
+    draws = mcmc.get_samples()["coupling"].double()
+
+    grid = torch.linspace(0, 1, 2001, dtype=torch.float64)
+    log_z = (grid[:, None] * products(PAIRS, states(4)).sum(-1)).logsumexp(-1)
+    weights = (grid * products(PAIRS, data[:20]).sum() - 20 * log_z - 2 * grid).softmax(0)
+    mean = weights @ grid
+    spread, effective = (weights @ (grid - mean) ** 2).sqrt(), effective_sample_size(draws[None])
+    assert (draws.mean() - mean).abs() < 4 * spread / effective.sqrt()
+    assert (draws.std() / spread - 1).abs() < 4 / (2 * effective).sqrt()
+    assert 0.1 < mcmc.diagnostics()["acceptance rate"]["chain 0"] < 0.6
+
+
+def test_it_starts_where_it_is_told():
+    start = {"coupling": torch.tensor(3.0)}
+    mcmc = MCMC(Exchange(model), 1, 0, initial_params=start, disable_progbar=True)
+    mcmc.run(exact_draws(Ising(PAIRS, 0.1), 500).float())
+    assert mcmc.get_samples()["coupling"] > 1
+
+
+def test_a_scaled_site_is_refused():
+    with pytest.raises(ValueError, match="neither scaled nor subsampled"):
+        MCMC(Exchange(model), 1, disable_progbar=True).run(torch.ones(3, 4), scale=2.0)
