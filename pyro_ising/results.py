@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyro_ising.display import Displayed
 from pyro_ising.sampling.sampler import GUARANTEES, Guarantee, Report
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
-class Draws:
+class Draws(Displayed):
     """Spins, with a report for each method that made some of them. Print it to read the reports."""
 
     spins: Tensor
@@ -22,6 +26,16 @@ class Draws:
     def guarantee(self) -> Guarantee:
         """The weakest guarantee among the reports."""
         return max((report.guarantee for report in self.reports), key=GUARANTEES.index, default="exact")
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each report."""
+        import pandas as pd
+
+        rows = [(report.method, report.guarantee, len(report.sets), report.reason) for report in self.reports]
+        return pd.DataFrame(rows, columns=["method", "guarantee", "parameter sets", "reason"])
+
+    def _heading(self) -> str:
+        return f"Spins of shape {tuple(self.spins.shape)}: {self.guarantee}."
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.reports))

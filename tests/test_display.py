@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from pyro_ising import Ising, Topology, decimate, lasso, recovery
 from pyro_ising.display import Displayed
 
 HOSTILE = "<script>alert(1)</script>"
@@ -37,3 +38,16 @@ def test_showing_a_result_adds_nothing_to_its_pickle():
     table = Table("row", 2)
     table._repr_html_()
     assert vars(pickle.loads(pickle.dumps(table))) == {"label": "row", "rows": 2}
+
+
+def test_paths_recoveries_and_draws_have_tables():
+    truth = Ising(Topology([HOSTILE, "b", "c"], [(HOSTILE, "b")]), 0.5)
+    draws = truth.draw((500,))
+    assert draws.summary().guarantee.tolist() == ["exact"]
+    assert "(500, 3)" in draws._repr_html_()
+    assert decimate(draws.spins).path.summary().terms.iloc[[0, -1]].tolist() == [3, 0]
+    path = lasso(draws.spins).path
+    assert path.summary().criterion.idxmin() == path.chosen
+    wrong = recovery(Ising(Topology(truth.topology.nodes, [("b", "c")]), 0.5), truth)
+    assert wrong.summary().to_numpy().tolist() == [[("b", "c"), "false"], [(HOSTILE, "b"), "missed"]]
+    assert "<script>" not in wrong._repr_html_()

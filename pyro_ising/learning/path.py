@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyro_ising.display import Displayed
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.topology import Topology
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Step(NamedTuple):
@@ -19,7 +23,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Path:
+class Path(Displayed):
     """The models that `decimate` or `lasso` fitted, in the order it fitted them.
 
     Attributes:
@@ -56,6 +60,15 @@ class Path:
         """Every candidate's coupling at a step, with zeros for those left out."""
         terms, coupling, _ = self.steps[step]
         return coupling.new_zeros(self.candidates.num_terms).index_copy(0, terms, coupling)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each step."""
+        import pandas as pd
+
+        columns = {"terms": self.num_terms, "log_pseudolikelihood": self.log_pseudolikelihood}
+        scores = {"tilted": self.tilted} if self.penalties is None else {"penalty": self.penalties}
+        columns |= scores if self.criterion is None else {**scores, "criterion": self.criterion}
+        return pd.DataFrame({name: values.tolist() for name, values in columns.items()}).rename_axis("step")
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
+from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.result import Fit
 from pyro_ising.topology import Label, Term
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Recovery:
+class Recovery(Displayed):
     """The outcome of `recovery`.
 
     Attributes:
@@ -35,6 +36,16 @@ class Recovery:
     @property
     def errors(self) -> int:
         return len(self.false) + len(self.missed)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each false or missed term."""
+        import pandas as pd
+
+        rows = [(term, "false") for term in self.false] + [(term, "missed") for term in self.missed]
+        return pd.DataFrame(rows, columns=["term", "error"])
+
+    def _heading(self) -> str:
+        return f"{len(self.false)} false and {len(self.missed)} missed terms; coupling error {self.coupling_error:.3g}."
 
 
 def recovery(estimate: Fit | Ising, truth: Ising) -> Recovery:
@@ -77,7 +88,7 @@ def roc(fitted: Fit, truth: Ising) -> pd.DataFrame:
             torch.stack([is_true[step.terms.cpu()].sum() for step in fitted.path.steps]),
         )
     else:
-        ranking = torch.tensor(list(_couplings(fitted.model))).abs().argsort(descending=True)
+        ranking = shared_coupling(fitted.model).cpu().abs().argsort(descending=True)
         counts, hits = torch.arange(len(ranking) + 1), torch.nn.functional.pad(is_true[ranking].cumsum(0), (1, 0))
     columns = {
         "terms": counts,
@@ -89,17 +100,16 @@ def roc(fitted: Fit, truth: Ising) -> pd.DataFrame:
     )
 
 
-def _couplings(model: Ising) -> Iterable[float]:
+def shared_coupling(model: Ising) -> Tensor:
+    """The couplings of a model whose fields alone may differ along its batch, as with covariates."""
     rows = model.coupling.reshape(model.batch_shape.numel(), model.topology.num_terms)
     if not (rows == rows[:1]).all():
-        raise ValueError(
-            f"Recovery compares single models, but one has a batch {tuple(model.batch_shape)} of couplings."
-        )
-    return rows[0].tolist()
+        raise ValueError(f"This takes single models, but one has a batch {tuple(model.batch_shape)} of couplings.")
+    return rows[0]
 
 
 def _terms_of(model: Ising, other: Ising) -> dict[frozenset[Label], tuple[Term, float]]:
     if strays := list(set(model.topology.nodes) ^ set(other.topology.nodes)):
         raise ValueError(f"The estimate and the truth must have the same nodes, but only one has {preview(strays)}.")
-    pairs = zip(model.topology.terms, _couplings(model), strict=True)
+    pairs = zip(model.topology.terms, shared_coupling(model).tolist(), strict=True)
     return {frozenset(term): (term, coupling) for term, coupling in pairs if coupling}
