@@ -1,6 +1,6 @@
 """The Ising model as a Pyro distribution: sampling, fitting, structure learning and model checks."""
 
-from pyro_ising import interop, models
+from pyro_ising import interop, models, plot
 from pyro_ising.bayes import priors
 from pyro_ising.bayes.calibration import calibrate
 from pyro_ising.bayes.exchange import Exchange
@@ -83,6 +83,7 @@ __all__ = [
     "mixing_time",
     "models",
     "neighbor_correlation",
+    "plot",
     "posterior",
     "posterior_predictive",
     "priors",

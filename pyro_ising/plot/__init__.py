@@ -1,0 +1,22 @@
+"""Pictures, on matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+Blue is positive and orange negative, from a palette that colour-blind readers can tell apart.
+"""
+
+from pyro_ising.plot.estimates import intervals
+from pyro_ising.plot.graphs import network
+from pyro_ising.plot.images import lattice, matrix
+from pyro_ising.plot.misfit import bands, histogram, triplet_errors
+from pyro_ising.plot.paths import criterion, path
+
+__all__ = [
+    "bands",
+    "criterion",
+    "histogram",
+    "intervals",
+    "lattice",
+    "matrix",
+    "network",
+    "path",
+    "triplet_errors",
+]

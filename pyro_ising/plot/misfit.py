@@ -1,0 +1,158 @@
+"""The data against what a model would give."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pyro_ising.checks.goodness import GoodnessOfFit
+from pyro_ising.checks.predictive import PredictiveCheck
+from pyro_ising.plot.style import (
+    INK,
+    LITERAL,
+    MOST_LABELS,
+    NEGATIVE,
+    NEUTRAL,
+    Array,
+    as_array,
+    axes_or_new,
+    colours_by_sign,
+    font_size,
+    node_text,
+    tails,
+    term_text,
+)
+from pyro_ising.validation import preview, require_count
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+Check = GoodnessOfFit | PredictiveCheck
+
+_BINS = 30
+
+
+def histogram(check: Check, which: str | int | None = None, *, ax: Axes | None = None) -> Axes:
+    """A statistic's null or predictive distribution, with its observed value.
+
+    Args:
+        check: The result of `goodness_of_fit` or `posterior_predictive`.
+        which: For a check of several values, the name or position of one.
+
+    Example:
+        >>> model = Ising(Topology.grid(3, 3), 0.2)
+        >>> plot.histogram(goodness_of_fit(model.sample(), model, {"spin sum": lambda x: x.sum(-1)})).get_xlabel()
+        'spin sum'
+    """
+    observed, simulated, p_values = _read(check)
+    names = list(check.names)
+    which = 0 if which is None and len(names) == 1 else which
+    if which not in names and which not in range(-len(names), len(names)):
+        raise ValueError(f"which must be one of {preview(names)} or its position, got {which!r}. `bands` draws all.")
+    position = which if isinstance(which, int) else names.index(str(which))
+    ax = axes_or_new(ax)
+    label = "posterior predictive" if isinstance(check, PredictiveCheck) else "under the null"
+    ax.hist(simulated[:, position], _bin_edges(simulated[:, position]).tolist(), color=NEUTRAL, label=label)
+    ax.axvline(observed[position], color=NEGATIVE, lw=2, label=f"observed, p = {p_values[position]:.2g}")
+    ax.set_xlabel(names[position], **LITERAL)
+    ax.set_ylabel("simulated data sets")
+    ax.margins(y=0.25)
+    ax.legend(fontsize=8, loc="upper left" if observed[position] > np.mean(ax.get_xlim()) else "upper right")
+    return ax
+
+
+def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | None = None) -> Axes:
+    """All of a check's observed values, each against the range that the model gives it.
+
+    Args:
+        sort: Order the values by the model's median, which suits many correlations.
+
+    Example:
+        >>> model = Ising(Topology.grid(3, 3), 0.2)
+        >>> plot.bands(goodness_of_fit(model.sample((200,)), model, statistics.active_counts)).get_ylabel()
+        'value'
+    """
+    observed, simulated, _ = _read(check)
+    low, high = np.quantile(simulated, tails(level), axis=0)
+    count = len(observed)
+    places = np.median(simulated, 0).argsort(kind="stable").argsort() if sort else np.arange(count)
+    ax, size = axes_or_new(ax), float(np.clip(200 / count, 1.5, 6))
+    ax.vlines(places, low, high, NEUTRAL, lw=1.5 * size, label=f"the model's {100 * level:g}% range")
+    outside = (observed < low) | (observed > high)
+    ax.plot(places[~outside], observed[~outside], "o", color=INK, ms=0.7 * size, label="observed")
+    ax.plot(
+        places[outside],
+        observed[outside],
+        "x",
+        color=NEGATIVE,
+        ms=size + 1,
+        label=f"outside: {outside.sum()} of {count}",
+    )
+    if count <= MOST_LABELS and len({name.partition("[")[0] for name in check.names}) > 1:
+        ax.set_xticks(places, list(map(node_text, check.names)), rotation=90, fontsize=font_size(count), **LITERAL)
+    else:
+        ax.locator_params("x", integer=True)
+        ax.set_xlabel("rank of the model's median" if sort else "position in the statistic")
+    ax.set_ylabel("value")
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(bottom, top + 0.12 * (top - bottom))
+    ax.legend(fontsize=8, loc="upper center", ncols=3, columnspacing=1, handletextpad=0.3)
+    return ax
+
+
+def triplet_errors(errors: pd.DataFrame, *, named: int = 5, ax: Axes | None = None) -> Axes:
+    """The sizes of a model's errors in the three-point correlations, largest first. Missing terms stand out.
+
+    Args:
+        errors: The table from `pyro_ising.triplet_errors`.
+        named: How many of the largest to list.
+
+    Example:
+        >>> data = Ising(Topology(5, [(1, 2, 3)]), 0.5).sample((1000,))
+        >>> plot.triplet_errors(triplet_errors(data, fit(data)), named=1).get_legend().texts[0].get_text()
+        '1.  1 – 2 – 3'
+    """
+    from matplotlib.lines import Line2D
+
+    if not {"triplet", "error"} <= set(getattr(errors, "columns", ())):
+        raise TypeError(f"errors must be the table from triplet_errors(data, fitted), got {type(errors).__name__}.")
+    errors = errors.sort_values("error", key=abs, ascending=False, kind="stable")
+    values, ranks = errors["error"].to_numpy(np.float64), np.arange(1, len(errors) + 1)
+    ax, colours, markers = axes_or_new(ax), colours_by_sign(values), np.where(values < 0, "v", "^")
+    for marker in "^v":
+        chosen = markers == marker
+        ax.scatter(ranks[chosen], abs(values[chosen]), 22, colours[chosen], marker=marker, linewidths=0)
+    ax.set(xlabel="rank (▲ above the model, ▼ below)", ylabel="size of the three-point error")
+    ax.update_datalim([(1, 0)])
+    ax.autoscale_view()
+    ax.locator_params("x", integer=True)
+    leaders = zip(errors["triplet"].head(require_count("named", named, minimum=0)), colours, markers, strict=False)
+    keys = [
+        Line2D([], [], color=colour, marker=marker, ls="", label=f"{rank}.  {term_text(term)}")
+        for rank, (term, colour, marker) in enumerate(leaders, 1)
+    ]
+    if keys:
+        for text in ax.legend(handles=keys, fontsize=8).get_texts():
+            text.set(**LITERAL)
+    return ax
+
+
+def _read(check: Check) -> tuple[Array, Array, Array]:
+    """The observed values `(k,)`, the simulated ones `(replicates, k)` and the p-values."""
+    if not isinstance(check, Check):
+        raise TypeError(f"check must come from goodness_of_fit or posterior_predictive, got {type(check).__name__}.")
+    simulated = as_array(check.replicated if isinstance(check, PredictiveCheck) else check.null)
+    return as_array(check.observed).ravel(), simulated.reshape(len(simulated), -1), as_array(check.p_value).ravel()
+
+
+def _bin_edges(values: Array) -> Array:
+    """Sums of spins lie on a grid. Bins that held unequal numbers of its points would look like a comb."""
+    distinct = np.unique(values.astype(np.float32)).astype(np.float64)
+    gaps = np.diff(distinct)
+    # Gaps far below the others are rounding.
+    gaps = gaps[gaps > 1e-5 * np.ptp(distinct)]
+    spacing = gaps.min() if len(gaps) else 1.0
+    width = spacing * max(np.ceil(np.ptp(distinct) / _BINS / spacing), 1)
+    return np.arange(distinct[0] - spacing / 2, distinct[-1] + width, width)

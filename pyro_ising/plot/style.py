@@ -1,0 +1,70 @@
+"""What all the pictures share. matplotlib is imported only when one is drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyro_ising.topology import Label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Array = NDArray[Any]
+
+# From Okabe and Ito's palette, which stays distinct under every kind of colour blindness.
+POSITIVE, NEGATIVE, NEUTRAL, INK = "#0072B2", "#D55E00", "#B0B0B0", "#222222"
+
+# Users' labels are text, whatever dollar signs and underscores they hold.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+MOST_LABELS = 50
+_LONGEST_LABEL = 32
+
+
+def axes_or_new(ax: Axes | None, width: float = 6.0, height: float = 3.8) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def as_array(values: Tensor) -> Array:
+    return values.detach().double().cpu().numpy()
+
+
+def colours_by_sign(values: Array) -> Array:
+    return np.where(values > 0, POSITIVE, np.where(values < 0, NEGATIVE, NEUTRAL))
+
+
+def node_text(label: Label) -> str:
+    """The label on one line. A long one loses its middle, since similar names tend to differ at an end."""
+    text, half = " ".join(str(label).split()), _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
+
+
+def term_text(term: Iterable[Label]) -> str:
+    return " – ".join(map(node_text, term))
+
+
+def font_size(count: int) -> float:
+    """For that many labels along one axis."""
+    return float(np.interp(count, [15, MOST_LABELS], [9, 7]))
+
+
+def legend_below(ax: Axes, handles: list[Any]) -> None:
+    """In a row under the axes, where it hides nothing."""
+    ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize=8)
+
+
+def tails(level: float) -> tuple[float, float]:
+    """The quantiles that bound a central interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, got {level!r}.")
+    return (1 - level) / 2, (1 + level) / 2
