@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint tutorials
 
 demo: $(READY)
 	$(BIN)/python tutorials/karate.py
+
+# Runs the notebooks at full size, and stores their outputs in them. ARGS= names some.
+tutorials: $(READY)
+	$(BIN)/python -m tutorials.execute $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
