@@ -150,7 +150,9 @@ class IsingModule(nn.Module):
         if self.hidden or coupling.shape[:-1].numel() > 1:
             raise ValueError("decimate can't weigh hidden nodes, or couplings that differ by row. Use prune.")
         by_row = field.expand_as(spins).reshape(-1, self.topology.num_nodes, 1)
-        covariates = by_row if (by_row != by_row[:1]).any() else None
+        # Each node regresses on its own field, in units that don't depend on how far the network has trained.
+        shifts = by_row - by_row[:1]
+        covariates = (shifts / shifts.std(0)).nan_to_num() if shifts.any() else None
         chosen = decimate(spins.flatten(end_dim=-2), model.topology, covariates=covariates).model.topology
         positions = torch.from_numpy(model.topology.hypergraph.positions_of(chosen.hypergraph))
         return self._keep(torch.isin(torch.arange(model.topology.num_terms), positions))
