@@ -15,7 +15,20 @@ from matplotlib.text import Text
 from numpy.testing import assert_allclose
 
 import pyro_ising
-from pyro_ising import Ising, Topology, decimate, fit, goodness_of_fit, lasso, plot, statistics
+from pyro_ising import (
+    Ising,
+    Topology,
+    bootstrap,
+    compare,
+    decimate,
+    fit,
+    goodness_of_fit,
+    lasso,
+    plot,
+    posterior,
+    priors,
+    statistics,
+)
 from pyro_ising.plot.style import NEGATIVE, NEUTRAL, POSITIVE
 from tests import reference
 
@@ -115,6 +128,36 @@ def test_intervals_come_from_standard_errors_or_from_draws():
     assert ax.get_ylabel() == "2 of 3 nodes"
 
 
+def test_posteriors_and_bootstraps_show_their_own_figures():
+    data = Ising(Topology(4, [(0, 3), (1, 2)]), [0.5, -0.5]).sample((500,))
+    post, resampled = posterior(data, prior=priors.SpikeAndSlab()), bootstrap(data, decimate(data), 30)
+    for result, shares in ((post, post.inclusion_probability), (resampled, resampled.selection_frequency)):
+        names = [f"{first} – {second}" for first, second in result.topology.terms]
+        for picture, expected in (
+            (plot.inclusion, torch.stack([0 * shares, shares], 1)),
+            (plot.intervals, result.summary()[["2.5%", "97.5%"]].to_numpy()),
+        ):
+            ax = rendered(picture(result))
+            rows = [names.index(label.get_text()) for label in ax.get_yticklabels()]
+            assert sorted(rows) == list(range(6))
+            assert_allclose(np.array(strokes(ax)[0].get_segments())[..., 0], expected[rows], atol=1e-6)
+            assert [colours(strokes(ax)[0])[rows.index(term)] for term in (2, 3)] == [BLUE, ORANGE]
+    assert len(strokes(plot.network(post))[0].get_segments()) == (post.inclusion_probability > 0.5).sum()
+
+
+@pytest.mark.parametrize("which", ["strength", "structure"])
+def test_a_comparisons_histogram_agrees_with_its_p_value(which):
+    comparison = compare(*Ising(Topology.complete(3), 0.2).sample((2, 200)), permutations=99)
+    ax = rendered(plot.histogram(comparison, which))
+    observed = ax.lines[0].get_xdata()[0]
+    sizes = {"strength": comparison.strength.diff().abs(), "structure": comparison.difference.abs().max()}
+    assert observed == pytest.approx(sizes[which].item())
+    beyond = [
+        sum(bar.get_height() for bar in ax.patches if bar.get_x() + end * bar.get_width() > observed) for end in (0, 1)
+    ]
+    assert beyond[0] <= round(100 * getattr(comparison, f"{which}_p_value").item()) - 1 <= beyond[1]
+
+
 def test_a_fit_with_covariates_shows_its_shared_couplings():
     ages = torch.randn(400, 1)
     fitted = fit(Ising(Topology.complete(3), 0.3, ages).sample(), covariates=ages)
@@ -203,6 +246,7 @@ MODEL = Ising(Topology.complete(3), 0.2)
         (lambda: plot.lattice(torch.full((4,), 1.5)), "between -1 and"),
         (lambda: plot.intervals(MODEL), "need draws"),
         (lambda: plot.intervals(MODEL, level=95), "such as 0.95"),
+        (lambda: plot.inclusion(posterior(MODEL.sample((200,)))), "SpikeAndSlab"),
         (lambda: plot.path(fit(MODEL.sample((200,)))), "no path"),
         (lambda: plot.histogram(named_check(MODEL.sample((200,)))), "which must be"),
         (lambda: plot.bands(MODEL), "got Ising"),

@@ -3,7 +3,7 @@
 Blue is positive and orange negative, from a palette that colour-blind readers can tell apart.
 """
 
-from pyro_ising.plot.estimates import intervals
+from pyro_ising.plot.estimates import inclusion, intervals
 from pyro_ising.plot.graphs import network
 from pyro_ising.plot.images import lattice, matrix
 from pyro_ising.plot.misfit import bands, histogram, triplet_errors
@@ -13,6 +13,7 @@ __all__ = [
     "bands",
     "criterion",
     "histogram",
+    "inclusion",
     "intervals",
     "lattice",
     "matrix",

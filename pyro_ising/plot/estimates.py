@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from pyro_ising.bayes.result import Posterior
+from pyro_ising.distribution import Ising
+from pyro_ising.learning.bootstrapping import Bootstrap
 from pyro_ising.learning.result import Fit
 from pyro_ising.plot.style import (
     INK,
     LITERAL,
     MOST_LABELS,
+    NEGATIVE,
     NEUTRAL,
+    POSITIVE,
     Array,
     as_array,
     axes_or_new,
@@ -28,9 +33,11 @@ from pyro_ising.validation import require_choice, require_count
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LEAST_SHOWN_SHARE = 0.1
+
 
 def intervals(
-    result: Any,
+    result: Fit | Posterior | Bootstrap | Ising,
     parameter: Literal["coupling", "field"] = "coupling",
     *,
     level: float = 0.95,
@@ -63,7 +70,51 @@ def intervals(
     return ax
 
 
-def _read_intervals(result: Any, parameter: str, level: float) -> tuple[Topology, Array]:
+def inclusion(result: Posterior | Bootstrap, *, top: int | None = None, ax: Axes | None = None) -> Axes:
+    """Each term's posterior inclusion probability, or its bootstrap selection frequency, coloured by its sign.
+
+    Args:
+        result: A `Posterior` under `SpikeAndSlab`, or a `Bootstrap` of an estimator that selects.
+        top: Show only this many, the most probable. Up to 50 rows are named. Of more terms than that, those
+            under 0.1 are left out by default.
+
+    Example:
+        >>> post = posterior(Ising(Topology(3, [(1, 2)]), 0.5).sample((500,)), prior=priors.SpikeAndSlab())
+        >>> plot.inclusion(post, top=1).get_yticklabels()[0].get_text()
+        '1 – 2'
+    """
+    from matplotlib.lines import Line2D
+
+    if not isinstance(result, Posterior | Bootstrap):
+        raise TypeError(f"result must be a Posterior or a Bootstrap, got {type(result).__name__}.")
+    is_posterior = isinstance(result, Posterior)
+    found = result.inclusion_probability if isinstance(result, Posterior) else result.selection_frequency
+    if found is None:
+        raise ValueError("This posterior has no inclusion probabilities. Draw it with prior=priors.SpikeAndSlab().")
+    shares = as_array(found)
+    if top is None and len(shares) > MOST_LABELS:
+        # Otherwise the thousands of terms that a sparse model lacks would squeeze the rest into a line.
+        top = max(int((shares >= _LEAST_SHOWN_SHARE).sum()), 1)
+    ax, shown = _ranked_rows(ax, result.topology.terms, shares, top, "terms")
+    means, rows = as_array(result.coupling.mean(0))[shown], np.arange(len(shown))
+    width = 4.0 if len(rows) <= MOST_LABELS else 1.0
+    ax.hlines(rows, 0, shares[shown], colours_by_sign(means).tolist(), lw=width, rasterized=len(rows) > 2000)
+    ax.axvline(0.5, color=INK, ls=":", lw=1)
+    ax.set(
+        xlim=(0, 1.02), xlabel="posterior inclusion probability" if is_posterior else "share of replicates that kept it"
+    )
+    if (means < 0).any():
+        keys = [
+            Line2D([], [], color=POSITIVE, lw=4, label="positive"),
+            Line2D([], [], color=NEGATIVE, lw=4, label="negative"),
+        ]
+        ax.legend(handles=keys, fontsize=8, loc="lower right")
+    return ax
+
+
+def _read_intervals(
+    result: Fit | Posterior | Bootstrap | Ising, parameter: str, level: float
+) -> tuple[Topology, Array]:
     """The lower ends, the estimates and the upper ends, `(3, terms or nodes)`."""
     lower, upper = tails(level)
     if isinstance(result, Fit):
@@ -74,7 +125,7 @@ def _read_intervals(result: Any, parameter: str, level: float) -> tuple[Topology
             raise ValueError(f"The fit has a {parameter} for each data set or row. Plot one fit, or its slopes.")
         values, errors = np.atleast_2d(values)[0], np.atleast_2d(errors)[0]
         return result.model.topology, values + NormalDist().inv_cdf(upper) * errors * np.array([[-1], [0], [1]])
-    if not (hasattr(result, "topology") and hasattr(result, parameter)):
+    if not isinstance(result, Posterior | Bootstrap | Ising):
         raise TypeError(f"result must be a Fit, a Posterior or a Bootstrap, got {type(result).__name__}.")
     draws = as_array(getattr(result, parameter))
     if draws.ndim != 2 or len(draws) < 2:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from pyro_ising.checks.goodness import GoodnessOfFit
 from pyro_ising.checks.predictive import PredictiveCheck
+from pyro_ising.learning.comparison import Comparison
 from pyro_ising.plot.style import (
     INK,
     LITERAL,
@@ -34,29 +36,38 @@ Check = GoodnessOfFit | PredictiveCheck
 _BINS = 30
 
 
-def histogram(check: Check, which: str | int | None = None, *, ax: Axes | None = None) -> Axes:
+def histogram(check: Check | Comparison, which: str | int | None = None, *, ax: Axes | None = None) -> Axes:
     """A statistic's null or predictive distribution, with its observed value.
 
     Args:
-        check: The result of `goodness_of_fit` or `posterior_predictive`.
-        which: For a check of several values, the name or position of one.
+        check: The result of `goodness_of_fit`, `posterior_predictive` or `compare`.
+        which: For a check of several values, the name or position of one. A comparison has `"strength"`, the size of
+            the groups' difference in it, and `"structure"`, their largest difference in one coupling.
 
     Example:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
         >>> plot.histogram(goodness_of_fit(model.sample(), model, {"spin sum": lambda x: x.sum(-1)})).get_xlabel()
         'spin sum'
     """
-    observed, simulated, p_values = _read(check)
-    names = list(check.names)
+    if isinstance(check, Comparison):
+        strength = check.coupling.abs().sum(-1)
+        names, values = (
+            ["strength", "structure"],
+            as_array(torch.stack([strength.diff()[:, 0].abs(), check.coupling.diff(dim=1).abs().amax((1, 2))], 1)),
+        )
+        observed, simulated = values[0], values[1:]
+        p_values = np.array([check.strength_p_value.item(), check.structure_p_value.item()])
+    else:
+        (observed, simulated, p_values), names = _read(check), list(check.names)
     which = 0 if which is None and len(names) == 1 else which
     if which not in names and which not in range(-len(names), len(names)):
-        raise ValueError(f"which must be one of {preview(names)} or its position, got {which!r}. `bands` draws all.")
+        raise ValueError(f"which must be one of {preview(names)} or its position, got {which!r}.")
     position = which if isinstance(which, int) else names.index(str(which))
     ax = axes_or_new(ax)
     label = "posterior predictive" if isinstance(check, PredictiveCheck) else "under the null"
     ax.hist(simulated[:, position], _bin_edges(simulated[:, position]).tolist(), color=NEUTRAL, label=label)
     ax.axvline(observed[position], color=NEGATIVE, lw=2, label=f"observed, p = {p_values[position]:.2g}")
-    ax.set_xlabel(names[position], **LITERAL)
+    ax.set_xlabel("difference in " * isinstance(check, Comparison) + names[position], **LITERAL)
     ax.set_ylabel("simulated data sets")
     ax.margins(y=0.25)
     ax.legend(fontsize=8, loc="upper left" if observed[position] > np.mean(ax.get_xlim()) else "upper right")
