@@ -97,6 +97,17 @@ def test_any_model_can_be_drawn(n, counts):
     assert rendered(plot.matrix(model)).images[0].get_array().shape == (n, n)
 
 
+def test_a_dense_model_shows_its_strongest_terms_and_says_so():
+    pairs = Topology.complete(40)
+    model = Ising(pairs, torch.randn(780))
+    ax = plot.network(model)
+    assert len(strokes(ax)[0].get_segments()) == 500
+    assert ax.get_legend().get_title().get_text() == "the strongest 500 of 780 terms"
+    for whole in (plot.network(model, threshold=0), plot.network(Ising(pairs, 0.1))):
+        assert len(strokes(whole)[0].get_segments()) == 780
+    assert plot.intervals(model.expand((2,))).get_ylabel() == "500 of 780 terms"
+
+
 def test_the_matrix_is_white_at_zero_and_says_what_it_leaves_out():
     ax = plot.matrix(Ising(Topology(3, [(0, 1, 2), (2, 0)]), [9.0, -0.5]))
     assert ax.images[0].get_array().tolist() == [[0, 0, -0.5], [0, 0, 0], [-0.5, 0, 0]]

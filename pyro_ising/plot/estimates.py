@@ -16,6 +16,7 @@ from pyro_ising.plot.style import (
     INK,
     LITERAL,
     MOST_LABELS,
+    MOST_LINES,
     NEGATIVE,
     NEUTRAL,
     POSITIVE,
@@ -49,7 +50,8 @@ def intervals(
     Args:
         result: A `Fit`, for normal intervals from its standard errors. Or draws, for their median and quantiles:
             a `Posterior`, a `Bootstrap`, or an `Ising` of batch shape `(draws,)`.
-        top: Show only this many, the largest in size. Up to 50 rows are named.
+        top: Show only this many, the largest in size. Up to 50 rows are named. Of more than that, by default
+            the largest 500 that aren't zero are shown.
 
     Example:
         >>> data = Ising(Topology.grid(1, 3), [0.5, -0.5]).sample((1000,))
@@ -59,6 +61,8 @@ def intervals(
     require_choice("parameter", parameter, ("coupling", "field"))
     topology, (low, middle, high) = _read_intervals(result, parameter, level)
     owners = topology.terms if parameter == "coupling" else [(node,) for node in topology.nodes]
+    if top is None and len(middle) > MOST_LABELS:
+        top = int(np.clip(np.count_nonzero(middle), 1, MOST_LINES))
     ax, shown = _ranked_rows(ax, owners, middle, top, "terms" if parameter == "coupling" else "nodes")
     low, middle, high, rows = low[shown], middle[shown], high[shown], np.arange(len(shown))
     colours = colours_by_sign(np.where((low > 0) | (high < 0), middle, 0)).tolist()

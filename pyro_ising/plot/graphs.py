@@ -13,6 +13,7 @@ from pyro_ising.plot.style import (
     INK,
     LITERAL,
     MOST_LABELS,
+    MOST_LINES,
     NEGATIVE,
     POSITIVE,
     Array,
@@ -36,7 +37,7 @@ def network(
     *,
     positions: Any = None,
     labels: bool | None = None,
-    threshold: float = 0.0,
+    threshold: float | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Nodes joined by their couplings: blue if positive, orange and dashed if negative, wider if stronger.
@@ -47,7 +48,8 @@ def network(
         model: An `Ising`, or a result such as a `Fit` or a `Posterior`.
         positions: `{node: (x, y)}`, or an array `(nodes, 2)`. By default, strongly coupled nodes are put close.
         labels: Whether to name the nodes. By default, up to 50 are named.
-        threshold: Couplings no larger than this in size are left out.
+        threshold: Couplings no larger than this in size are left out. By default only the strongest 500, or three
+            for each node if that is more, are drawn, and the legend says so.
 
     Example:
         >>> ax = plot.network(Ising(Topology(4, [(0, 1), (1, 2, 3)]), [0.5, -0.3]))
@@ -60,7 +62,13 @@ def network(
     model = as_model(model)
     topology, coupling = model.topology, as_array(shared_coupling(model))
     # The strongest are drawn last, on top.
-    shown = np.argsort(abs(coupling), kind="stable")[int((abs(coupling) <= threshold).sum()) :]
+    rising = np.argsort(abs(coupling), kind="stable")
+    sizes, present = abs(coupling[rising]), np.count_nonzero(coupling)
+    if threshold is None:
+        weakest = sizes[-max(MOST_LINES, 3 * topology.num_nodes) :].min(initial=np.inf)
+        shown = rising[(sizes >= weakest) & (sizes > 0)]
+    else:
+        shown = rising[sizes > max(threshold, 0)]
     graph, coupling = topology.hypergraph.select_terms(shown), coupling[shown]
     if positions is None:
         points = layout.find_positions(graph, abs(coupling))
@@ -100,7 +108,7 @@ def network(
                 Line2D([], [], color=colour, ls=dashes, lw=width, label=f"coupling {value:+.2g}".replace("-", "−"))
             )
     if keys:
-        legend_below(ax, keys)
+        legend_below(ax, keys, f"the strongest {len(shown):,} of {present:,} terms" if len(shown) < present else None)
     ax.margins(0.1)
     ax.set_aspect("equal", "datalim")
     ax.set_axis_off()

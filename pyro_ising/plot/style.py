@@ -23,6 +23,8 @@ POSITIVE, NEGATIVE, NEUTRAL, INK = "#0072B2", "#D55E00", "#B0B0B0", "#222222"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 MOST_LABELS = 50
+# More lines than this, unless asked for, would hide each other.
+MOST_LINES = 500
 _LONGEST_LABEL = 32
 
 
@@ -58,9 +60,18 @@ def font_size(count: int) -> float:
     return float(np.interp(count, [15, MOST_LABELS], [9, 7]))
 
 
-def legend_below(ax: Axes, handles: list[Any]) -> None:
+def legend_below(ax: Axes, handles: list[Any], title: str | None) -> None:
     """In a row under the axes, where it hides nothing."""
-    ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0.02), ncols=3, frameon=False, fontsize=8)
+    ax.legend(
+        handles=handles,
+        title=title,
+        title_fontsize=8,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0.02),
+        ncols=3,
+        frameon=False,
+        fontsize=8,
+    )
 
 
 def tails(level: float) -> tuple[float, float]:
