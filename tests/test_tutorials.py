@@ -35,6 +35,9 @@ assert {term for term in found.model.topology.terms if len(term) > 2} == set(pla
 assert test.p_value[1] <= 0.05
 """,
     "6_symptom_network": """
+assert answers.isna().any(axis=None)
+assert ((post.coupling.mean(0) - whole.coupling.mean(0)).abs() < 3 * post.coupling.std(0)).all()
+assert (post.model.coupling > 0).all()
 """,
     "7_denoising": """
 assert wrong["posterior"] < 0.8 * wrong["thresholding"]
