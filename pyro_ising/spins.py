@@ -21,6 +21,8 @@ Given: TypeAlias = "Tensor | Mapping[Any, float | Tensor] | Data | None"
 # The value that stands for −1, and the one for +1. A table of ones alone is read by the first that fits.
 _CODINGS: tuple[tuple[Hashable, Hashable], ...] = ((-1, 1), (0, 1), ("no", "yes"))
 _WORDS: dict[str, Hashable] = {"false": 0, "true": 1, "": None}
+# Missing, unless it is one of only two values. pandas lets these through when they have spaces around them.
+_NOT_AVAILABLE = ("na", "n/a")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def as_spins(data: Data, topology: TopologyLike | None = None, *, positive: Hash
 
     Args:
         data: A tensor, array, list, sparse matrix, frame or series, whose last axis is nodes.
-        topology: Gives the node order. A frame's columns, or a series' index, are matched to it by name.
+        topology: Gives the node order. A frame's columns, or a series' index, are matched to it by name,
+            without any spaces around it.
         positive: The value that means +1, for a table with any other two values.
 
     Example:
@@ -70,7 +73,7 @@ def read_spins(data: Data, topology: TopologyLike | None = None, *, positive: Ha
     if cells.ndim == 0 or 0 in cells.shape:
         raise ValueError(f"data must have nodes on its last axis and some rows, got shape {tuple(cells.shape)}.")
     if labels is not None:
-        Topology(labels, [])  # refuses repeated labels
+        labels = Topology(map(_trimmed, labels), []).nodes  # which refuses repeats
     if topology is not None:
         topology = as_topology(topology)
         if labels is not None and (order := match_labels("data", labels, topology)) is not None:
@@ -146,12 +149,14 @@ def match_labels(name: str, labels: tuple[Label, ...], topology: Topology) -> li
     """The column of each node, or None if the columns are in order or carry no names."""
     if labels == topology.nodes:
         return None
+    nodes = dict.fromkeys(topology.nodes)
+    if nodes.keys() != set(labels):
+        labels, nodes = tuple(map(_trimmed, labels)), dict.fromkeys(map(_trimmed, nodes))
     columns = {label: position for position, label in enumerate(labels)}
-    missing = [node for node in topology.nodes if node not in columns]
-    nodes = set(topology.nodes)
+    missing = [node for node in nodes if node not in columns]
     extra = [label for label in labels if label not in nodes]
     if not missing and not extra:
-        return [columns[node] for node in topology.nodes]
+        return [columns[node] for node in nodes]
     # pandas numbers columns that have no names. If some of the numbers are nodes, it is anyone's guess.
     if labels == tuple(range(len(labels))) and len(extra) == len(labels):
         return None
@@ -161,6 +166,11 @@ def match_labels(name: str, labels: tuple[Label, ...], topology: Topology) -> li
         f"{name} {' and '.join(problems)}. Labels are matched by name: select or rename them, "
         f"or pass {name}.to_numpy() to match by position."
     )
+
+
+def _trimmed(label: Label) -> Label:
+    """Spaces around a header come from how a file was typed, and aren't part of the name."""
+    return label.strip() if isinstance(label, str) else label
 
 
 def _normalise(value: Any) -> Hashable:
@@ -180,6 +190,8 @@ def _levels(cells: Tensor | NDArray[Any]) -> tuple[Tensor, dict[Hashable, float]
 
         positions, distinct = pd.factorize(cells.ravel())
         values = [_normalise(value) for value in distinct]
+        if len(set(values) - {None}) > 2:
+            values = [None if value in _NOT_AVAILABLE else value for value in values]
         levels = {value: float(code) for code, value in enumerate(dict.fromkeys(values)) if value is not None}
         numbers = np.array([*(levels.get(value, np.nan) for value in values), np.nan], np.float32)
         return torch.from_numpy(numbers[positions].reshape(cells.shape)), levels
@@ -224,8 +236,16 @@ def _infer_coding(
     label, found = next(
         (label, found) for label, found in zip(labels, by_column, strict=True) if not torch.isin(found, usual).all()
     )
+    values, stray = (
+        shown([names[code] for code in part.tolist()]) for part in (found, found[~torch.isin(found, usual)])
+    )
+    remedy = (
+        f"If it isn't a spin, use data.drop(columns={label!r}). If {stray[0]!r} means missing, use "
+        f"data.replace({stray[0]!r}, None). Otherwise recode to any two values, and name +1 with positive=."
+    )
+    if len(labels) == 1 and (separators := [mark for mark in ";\t,|" if mark in str(label)]):
+        remedy = f"It seems to hold whole lines: read the file with sep={separators[0]!r}."
     raise ValueError(
-        f"data must have two values throughout, but column {label!r} has "
-        f"{preview(shown([names[code] for code in found.tolist()]))}, and the table has {len(levels)} in all. "
-        "Drop columns that aren't spins, recode the rest to two values, and write NaN for missing."
+        f"data must have two values throughout, but column {label!r} has {preview(values)}, and the table has "
+        f"{len(levels)} in all. {remedy}"
     )

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,7 +7,7 @@ import torch
 from scipy import sparse
 from torch.testing import assert_close
 
-from pyro_ising import Topology, as_spins, read_spins
+from pyro_ising import Topology, as_spins, fit, read_spins
 
 BITS = np.array([[1, 0, 1, 0], [0, 0, 1, 1], [1, 0, 1, 0]])
 SPINS = torch.tensor(2.0 * BITS - 1, dtype=torch.float32)
@@ -37,6 +39,25 @@ def test_every_coding_gives_the_same_spins(coding):
     assert_close(as_spins(CODINGS[coding]), SPINS)
 
 
+@pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
+@pytest.mark.parametrize("coding", CODINGS)
+def test_every_coding_gives_the_same_fit(coding):
+    fitted = fit(CODINGS[coding])
+    assert_close(fitted.model.coupling.float(), fit(SPINS).model.coupling)
+    assert fitted.coding == read_spins(CODINGS[coding]).coding
+
+
+def test_spaces_around_headers_are_not_part_of_the_labels():
+    typed = pd.read_csv(io.StringIO("b, a\n1, 0\n0, 0\n"))
+    assert read_spins(typed).labels == ("b", "a")
+    for nodes in (["a", "b"], [" a", "b"]):
+        assert as_spins(typed, Topology(nodes, [])).tolist() == [[-1, 1], [-1, -1]]
+
+
+def test_na_is_a_value_where_there_is_only_one_other():
+    assert as_spins([["EU", "NA"]], positive="EU").tolist() == [[1, -1]]
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -45,6 +66,7 @@ def test_every_coding_gives_the_same_spins(coding):
         np.ma.masked_equal([[1, 9], [0, 1]], 9),
         pd.DataFrame([[1, pd.NA], [0, 1]], dtype="Int64"),
         pd.DataFrame([["yes", " "], ["no", "Yes"]]),
+        pd.DataFrame([[1, " N/A"], [0, " 1"]]),
     ],
 )
 def test_missing_cells_are_nan(data):
@@ -75,7 +97,8 @@ def test_positive_settles_other_codings():
     ("data", "topology", "error", "message"),
     [
         (FRAME + 1, None, ValueError, "values 1, 2.*positive=2"),
-        (FRAME.assign(id=[7, 8, 9]), None, ValueError, "column 'id' has 7, 8, 9"),
+        (FRAME.assign(id=[7, 8, 9]), None, ValueError, r"column 'id' has 7, 8, 9.*drop\(columns='id'\)"),
+        (pd.DataFrame({"a;b": ["0;1", "1;1", "0;0"]}), None, ValueError, "sep=';'"),
         (FRAME.assign(b=[-1, 0, 1]), None, ValueError, "column 'b' has -1, 0, 1"),
         (FRAME.map(["no", "yes"].__getitem__).assign(c="maybe"), None, ValueError, "column 'c' has 'maybe'"),
         (FRAME, Topology(list("abce"), []), ValueError, "lacks the nodes 'e' and has 'd'"),

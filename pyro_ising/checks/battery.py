@@ -2,58 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from pyro_ising.checks.multilinear import Statistic, Statistics, TableStatistic, bind
+from pyro_ising.checks.statistics import MEAN_FORMS
 from pyro_ising.distribution import Ising
 
 
 class Battery:
     """Attributes:
-    observed: The data's values, averaged if several completions are given: `()`
-        for a lone scalar statistic and otherwise `(k,)`.
+    observed: The data's values, averaged if several completions are given. `()` for a lone scalar, or `(k,)`.
     names: A name for each value.
+    averages_rows: Whether each value is a mean over the rows.
+    width: How many values a call holds for each row.
     """
 
     def __init__(self, statistics: Statistics, model: Ising, data: Tensor) -> None:
         named: Mapping[str, Statistic]
         if isinstance(statistics, Sequence):
-            named = {f"Statistic {position}": statistic for position, statistic in enumerate(statistics)}
+            named = {_name_of(each, f"Statistic {position}"): each for position, each in enumerate(statistics)}
+            if len(named) < len(statistics):
+                named = {f"Statistic {position}": each for position, each in enumerate(statistics)}
         else:
-            named = statistics if isinstance(statistics, Mapping) else {_name_of(statistics): statistics}
+            named = (
+                statistics if isinstance(statistics, Mapping) else {_name_of(statistics, "The statistic"): statistics}
+            )
         if not named or not all(map(callable, named.values())):
             raise TypeError(f"statistic must be a callable, such as a Multilinear, or several, got {statistics!r}.")
         self._statistics = [bind(statistic, model) for statistic in named.values()]
         self._dtype = data.dtype
-        parts = [_evaluate(statistic, data) for statistic in self._statistics]
-        self._is_scalar = callable(statistics) and parts[0].dim() == 2
+        parts, are_means = zip(*(_by_table(statistic, data) for statistic in self._statistics), strict=True)
+        sizes = torch.tensor([part[0].numel() for part in parts])
+        self.averages_rows = torch.tensor(are_means).repeat_interleave(sizes).to(data.device)
+        self._is_scalar = callable(statistics) and parts[0].dim() == 1
         self.names = tuple(
-            f"{name}[{index}]" if part.dim() > 2 else str(name)
+            f"{name}[{index}]" if part.dim() > 1 else str(name)
             for name, part in zip(named, parts, strict=True)
-            for index in range(part[0, 0].numel())
+            for index in range(part[0].numel())
         )
-        self.observed = self.shaped(_join(parts).mean((0, 1))[None])[0]
+        self.width = sum(
+            part[0].numel() for each, part in zip(self._statistics, parts, strict=True) if not _mean_form(each)
+        )
+        self.observed = self.shaped(_join(parts).mean(0, keepdim=True))[0]
 
     def __call__(self, tables: Tensor) -> Tensor:
-        """float64 values `(data sets, rows or 1, k)`, whose mean over the middle axis is the statistics."""
-        return _join([_evaluate(statistic, tables) for statistic in self._statistics])
+        """float64 values `(data sets, k)`."""
+        return _join([_by_table(statistic, tables)[0] for statistic in self._statistics])
+
+    def by_row(self, tables: Tensor, step: int) -> Iterator[Tensor]:
+        """Values `(data sets, rows, k)` for that many rows at a time. A table statistic repeats in each."""
+        # A user's statistic may know which row is which, so it sees the tables whole.
+        wholes = [None if _mean_form(each) else _evaluate(each, tables).float() for each in self._statistics]
+        for first in range(0, tables.shape[1], step):
+            rows = tables[:, first : first + step].float()
+            parts = [
+                each(rows)
+                if whole is None
+                else whole.expand(-1, tables.shape[1], *whole.shape[2:])[:, first : first + step]
+                for each, whole in zip(self._statistics, wholes, strict=True)
+            ]
+            yield torch.cat([part.reshape(*rows.shape[:2], -1) for part in parts], -1)
 
     def shaped(self, values: Tensor) -> Tensor:
         """Values `(data sets, k)` as the user's statistic would give them."""
         return (values[:, 0] if self._is_scalar else values).to(self._dtype)
 
 
-def _name_of(statistic: Statistic) -> str:
+def _name_of(statistic: Statistic, otherwise: str) -> str:
     name: str = getattr(statistic, "__name__", "")
-    return name if name.isidentifier() else "The statistic"
+    return name if name.isidentifier() else otherwise
 
 
-def _join(parts: list[Tensor]) -> Tensor:
-    rows = max(part.shape[1] for part in parts)
-    return torch.cat([part.reshape(*part.shape[:2], -1).expand(-1, rows, -1) for part in parts], -1)
+def _mean_form(statistic: Statistic) -> Statistic | None:
+    return next((form for known, form in MEAN_FORMS if known is statistic), None)
+
+
+def _by_table(statistic: Statistic, tables: Tensor) -> tuple[Tensor, bool]:
+    """Each table's value, and whether it is a mean over the rows."""
+    if form := _mean_form(statistic):
+        return form(tables), True
+    values = _evaluate(statistic, tables)
+    return values.mean(1), values.shape[1] == tables.shape[1]
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.reshape(len(part), -1) for part in parts], -1)
 
 
 def _evaluate(statistic: Statistic, tables: Tensor) -> Tensor:

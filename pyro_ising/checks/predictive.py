@@ -84,7 +84,7 @@ def posterior_predictive(
     mean = Ising(post.topology, coupling.mean(0).squeeze(0), field.mean(0).squeeze(0), sampler=post.sampler)
     draws = Ising(post.topology, coupling, field, sampler=post.sampler).expand((shape[0], len(origins)))
     battery = Battery(statistic, mean, _completed(draws, observed.spins) if observed.is_incomplete else observed.spins)
-    values = [battery(tables.to(observed.spins)).mean(1) for tables in simulate_each(draws, len(battery.names))]
+    values = [battery(tables.to(observed.spins)) for tables in simulate_each(draws, battery.width)]
     return PredictiveCheck(battery.observed, battery.shaped(torch.cat(values)), battery.names)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyro_ising.learning.uncertainty import central_interval
+
 _LEVEL = 0.05
 _MOST_PRINTED = 10
 
@@ -21,7 +23,7 @@ def two_sided_p_value(observed: Tensor, simulated: Tensor) -> Tensor:
 def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
     observed, simulated = observed.flatten(), simulated.reshape(len(simulated), -1)
     p_values = two_sided_p_value(observed, simulated)
-    low, high = simulated.quantile(simulated.new_tensor([_LEVEL / 2, 1 - _LEVEL / 2]), 0)
+    low, high = central_interval(simulated, 1 - _LEVEL)
     lines = [
         f"{names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
         f"(95% range), p = {p_values[index]:.3g}."

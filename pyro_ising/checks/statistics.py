@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 import torch
@@ -10,6 +11,10 @@ from torch import Tensor
 from pyro_ising.hypergraph import Hypergraph
 from pyro_ising.polynomial import term_products
 from pyro_ising.topology import Topology
+
+__all__ = ["active_counts", "means", "pair_correlations", "triplet_correlations"]
+
+MAX_CORRELATIONS = 2_000_000
 
 
 def means(spins: Tensor) -> Tensor:
@@ -52,9 +57,32 @@ def active_counts(spins: Tensor) -> Tensor:
     return torch.nn.functional.one_hot((spins > 0).sum(-1), spins.shape[-1] + 1).to(spins.dtype)
 
 
+def _mean_pairs(tables: Tensor) -> Tensor:
+    first, second = _all_terms(tables.shape[-1], 2).blocks(tables.device)[0].members
+    return (tables.mT @ tables)[..., first, second].double() / tables.shape[-2]
+
+
+def _mean_triplets(tables: Tensor) -> Tensor:
+    nodes, parts = _all_terms(tables.shape[-1], 3).num_nodes, []
+    for node in range(nodes - 2):
+        later = tables[..., node + 1 :]
+        first, second = torch.triu_indices(later.shape[-1], later.shape[-1], 1, device=tables.device)
+        parts.append(((later * tables[..., node, None]).mT @ later)[..., first, second])
+    return torch.cat(parts, -1).double() / tables.shape[-2]
+
+
+# For the wide statistics, their means over the rows by matrix products, which never hold a value for each row.
+MEAN_FORMS = ((pair_correlations, _mean_pairs), (triplet_correlations, _mean_triplets))
+
+
 @lru_cache(maxsize=2)
 def _all_terms(num_nodes: int, order: int) -> Hypergraph:
     if num_nodes < order:
         raise ValueError(f"Correlations of {order} spins need at least {order} nodes, got {num_nodes}.")
+    if (count := math.comb(num_nodes, order)) > MAX_CORRELATIONS:
+        raise ValueError(
+            f"{num_nodes} nodes have {count:,} correlations of {order} spins, over the limit of {MAX_CORRELATIONS:,}. "
+            "Use a Multilinear on the terms that matter, or triplet_errors."
+        )
     graph = Topology.complete(num_nodes, order).hypergraph
     return graph.select_terms(graph.blocks()[-1].terms.numpy())

@@ -59,36 +59,43 @@ def maximise_exact(pseudo: PseudoLikelihood) -> Estimate:
 
 def maximise_sampled(pseudo: PseudoLikelihood) -> Estimate:
     # The first full step only gets near. Averaging three more lowers the Monte Carlo error.
-    return climb(pseudo, maximise(pseudo), Auto(), least_draws=2000, full_steps=4)
+    return climb(pseudo, maximise(pseudo), Auto(), _draws_for_estimate(pseudo), full_steps=4)
 
 
-def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, least_draws: int, full_steps: int) -> Estimate:
+def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, wanted_draws: int, full_steps: int) -> Estimate:
     """Draw, reweight the draws towards the data's sufficient statistics, and repeat.
 
-    A full step is one that the draws could be reweighted all the way for. That many in a row end the climb.
+    A full step is one that the draws could be reweighted all the way for. Few draws serve until one succeeds, and
+    then `full_steps` in a row with all the draws end the climb.
     """
-    theta, penalty, target = start.theta, Penalty(start.ridge, start.free), pseudo.statistics()[0]
+    theta, target = start.theta, pseudo.statistics()[0]
     scales, step = field_scales(pseudo.design), torch.zeros_like(theta)
     longest, reach, has_restarted = _LONGEST_STEP, 1.0, False
+    most = _affordable(pseudo, wanted_draws)
+    draws = min(most, max(10 * pseudo.size, 10_000))
     settled: list[Tensor] = []
     for _ in progress(range(_MOST_ROUNDS), "Maximising the likelihood"):
-        reweighted = _Reweighting(pseudo, theta[0], sampler, least_draws)
+        reweighted = _Reweighting(pseudo, theta[0], sampler, draws)
         current = Likelihood(pseudo, reweighted.log_z, torch.zeros_like(target))(theta)[1][0]
         # Draws from one phase can't show that a step will tip the model into another, so an overshoot shortens it.
         overshot = not settled and (step * (target - current)).sum() < 0
         longest = float((step.abs() * scales).max()) / 2 if overshot else min(1.5 * longest, _LONGEST_STEP)
+        # A parameter whose rare event no draw shows would run off, but for about one imagined draw that does.
+        damping = 16 * float(pseudo.data.size) / draws
+        ridge = start.ridge + damping
         # Aim only part of the way while the draws can't stand in for the model there.
         reaches = [1.0, *(min(4 * reach, 0.5) / 2**halvings for halvings in range(12))]
         for reach in reaches:
             likelihood = Likelihood(pseudo, reweighted.log_z, current + reach * (target - current))
-            anchored = penalty._replace(centre=(1 - reach * start.separated) * theta)
+            anchored = Penalty(ridge, start.free, (1 - reach * start.separated * start.ridge / ridge) * theta)
             step = minimise(likelihood, theta, anchored, slack=1e6, iterations=50).theta - theta
             # A full step is exempt, or noise near the optimum would shorten the steps for ever.
             is_near = (step.abs() * scales).max() < (_LONGEST_STEP if reach == 1 else longest)
             if is_near and reweighted.effective_share((theta + step)[0]) > _LEAST_EFFECTIVE_SHARE:
                 break
         theta = theta + step
-        settled = [*settled, theta] if reach == 1 else []
+        settled = [*settled, theta] if reach == 1 and draws == most else []
+        draws = min(4 * draws, most) if reach == 1 else draws
         if len(settled) == full_steps:
             converged = torch.ones_like(start.converged)
             return start._replace(theta=torch.stack(settled[1:] or settled).mean(0), converged=converged)
@@ -109,7 +116,7 @@ def fisher_information(pseudo: PseudoLikelihood, theta: Tensor, sampled: bool) -
     if not sampled:
         hessian: Tensor = torch.autograd.functional.hessian(exact_likelihood(pseudo).normaliser, theta[None])
         return hessian[0, :, 0]
-    draws = _Reweighting(pseudo, theta, Auto(), 2000).spins
+    draws = _Reweighting(pseudo, theta, Auto(), _affordable(pseudo, _draws_for_estimate(pseudo))).spins
     total = theta.new_zeros(pseudo.size, pseudo.size)
     for position, (spins, weight) in enumerate(zip(draws, _set_weights(pseudo), strict=True)):
         design = pseudo.design.with_rows(slice(position, position + 1))
@@ -122,11 +129,9 @@ def fisher_information(pseudo: PseudoLikelihood, theta: Tensor, sampled: bool) -
 class _Reweighting:
     """Draws at one parameter vector, which give log Z nearby up to a constant."""
 
-    def __init__(self, pseudo: PseudoLikelihood, theta: Tensor, sampler: Sampler, least_draws: int) -> None:
+    def __init__(self, pseudo: PseudoLikelihood, theta: Tensor, sampler: Sampler, total: int) -> None:
         self.design, self.theta = pseudo.design, theta
         model = self.design.model(theta)
-        wanted = max(10 * float(pseudo.data.size), 50 * pseudo.size, least_draws)
-        total = min(wanted, max(_MOST_SPINS // model.num_nodes, 10 * pseudo.size, 64))
         self.spins = sampler.draw(model, max(math.ceil(total / model.num_sets), 64))[0]
         # Tied parameters are far fewer than the terms that they would otherwise be summed over each time.
         is_compact = self.design.tied and model.num_sets == 1
@@ -142,6 +147,14 @@ class _Reweighting:
 
     def effective_share(self, theta: Tensor) -> float:
         return float((1 / self.log_weights(theta).softmax(-1).square().sum(-1)).mean()) / self.spins.shape[1]
+
+
+def _draws_for_estimate(pseudo: PseudoLikelihood) -> int:
+    return max(10 * int(pseudo.data.size), 2000)
+
+
+def _affordable(pseudo: PseudoLikelihood, wanted: int) -> int:
+    return min(max(wanted, 50 * pseudo.size), max(_MOST_SPINS // pseudo.design.graph.num_nodes, 10 * pseudo.size, 64))
 
 
 def _set_weights(pseudo: PseudoLikelihood) -> Tensor:

@@ -7,7 +7,7 @@ values have the same shape, and parameters are `(batch, size)`, all in the spins
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Protocol
 
 import numpy as np
@@ -79,8 +79,13 @@ class TermRegression:
         return torch.cat([couplings, self.design.field_gradient(values)], -1)
 
     def transpose_by_row(self, values: Tensor) -> Tensor:
-        couplings = pull_back(self.design.graph, values[..., None, :], self.spins[..., None, :])
-        return torch.cat([couplings, self.design.field_gradient(values, per_row=True)], -1)
+        # A node's feature for a term is the term's product times the node's spin.
+        graph, signed = self.design.graph, (values * self.spins).movedim(-1, 0).contiguous()
+        by_term = term_products(graph, self.spins).movedim(-1, 0)
+        for _, terms, members in graph.blocks(values.device):
+            sums = reduce(Tensor.add_, (signed[nodes] for nodes in members))
+            by_term[slice(None) if len(terms) == len(by_term) else terms] *= sums
+        return _with_fields(self.design, by_term, values)
 
     def add_gram(self, weights: Tensor, total: Tensor) -> None:
         for columns, blocks in self.gram_blocks(weights):
@@ -90,7 +95,7 @@ class TermRegression:
     def gram_blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For some nodes at a time, their columns `(nodes, width)` and blocks `(batch, nodes, width, width)`."""
         design, (batch, rows, _) = self.design, self.spins.shape
-        # A node's feature for a term is the term's product times the node's spin, which squares away.
+        # The node's own spin, by which its features differ from the terms' products, squares away.
         products = term_products(design.graph, self.spins).movedim(-1, 0)
         by_node, roots = self.spins.movedim(-1, 0), weights.sqrt().movedim(-1, 0).contiguous()
         for nodes, terms, present in _neighborhoods(design.graph):
@@ -121,7 +126,14 @@ def regression_of(design: Design, spins: Tensor) -> Regression:
 
 def statistics_by_row(design: Design, spins: Tensor) -> Tensor:
     """Each row's sufficient statistics, `(batch, rows, size)`."""
-    return design.counted_once(regression_of(design, spins).transpose_by_row(spins))
+    if design.tied:
+        return design.counted_once(FeatureRegression.tied(design, spins).transpose_by_row(spins))
+    return _with_fields(design, term_products(design.graph, spins).movedim(-1, 0), spins)
+
+
+def _with_fields(design: Design, by_term: Tensor, values: Tensor) -> Tensor:
+    """Joined with the terms first, as they were gathered, which saves a transposed copy."""
+    return torch.cat([by_term, design.field_gradient(values, per_row=True).movedim(-1, 0)]).movedim(0, -1)
 
 
 @cached_on_graph

@@ -14,8 +14,9 @@ from pyro_ising import (
     models,
     neighbor_correlation,
     rejected_by_mple,
+    statistics,
 )
-from tests.reference import assert_mean, assert_rate, exact_draws, frustrated
+from tests.reference import assert_mean, assert_rate, curie_weiss_log_weights, exact_draws, frustrated
 
 LATTICE = Topology.grid(16, 16)
 
@@ -102,10 +103,10 @@ def test_weights_stand_for_repeated_rows():
 
 def test_row_covariates_reach_the_replicates():
     z = torch.randn(300, 1)
-    data = Ising(Topology.complete(3), 0.1, z).sample()
+    tables = Ising(Topology.complete(3), 0.1, z).sample((15,))
     tracking = TableStatistic(lambda table: (table * z).mean((-2, -1)))
-    assert goodness_of_fit(data, fit(data), tracking).p_value < 0.01
-    assert goodness_of_fit(data, fit(data, covariates=z), tracking).p_value > 0.01
+    assert goodness_of_fit(tables[0], fit(tables[0]), tracking).p_value < 0.01
+    assert_calibrated([goodness_of_fit(data, fit(data, covariates=z), tracking, replicates=299) for data in tables])
 
 
 def test_two_networks_can_be_compared():
@@ -119,3 +120,22 @@ def test_two_networks_can_be_compared():
 def test_a_bad_statistic_is_named(statistic, message):
     with pytest.raises(ValueError, match=message):
         goodness_of_fit(torch.ones(256), Ising(LATTICE, 0.1), statistic)
+
+
+def test_a_second_phase_that_the_rows_never_visit_does_not_disturb_the_test():
+    # The upper phase holds nearly all the weight, and the rows are from the lower, as a metastable system's are.
+    lower_phase, tests = curie_weiss_log_weights(60, 1.9, 0.1)[:24].softmax(0), []
+    for _ in range(12):
+        data = torch.rand(1000, 60).argsort(-1) < torch.multinomial(lower_phase, 1000, replacement=True)[:, None]
+        fitted = fit(data, tied=True)
+        tests.append(goodness_of_fit(data, fitted, lambda spins: (spins > 0).sum(-1) == 3, replicates=29))
+    assert_calibrated(tests)
+    assert all(test.null.std() < 0.03 for test in tests)
+    assert goodness_of_fit(data, fitted, statistics.means, method="plug_in", replicates=2).null.min() > 0.8
+
+
+@pytest.mark.parametrize("statistic", [statistics.pair_correlations, statistics.triplet_correlations])
+def test_the_wide_statistics_are_averaged_by_products_to_the_same_values(statistic):
+    data = torch.randn(50, 7).sign()
+    test = goodness_of_fit(data, Ising(Topology(7, []), 0.0), statistic, replicates=2)
+    assert_close(test.observed, statistic(data).mean(0))

@@ -11,7 +11,7 @@ def test_the_climb_finds_the_maximum_from_a_frozen_phase(start):
     lattice = Topology.grid(10, 10)
     exact = fit(Ising(lattice, 0.3).sample(), lattice, tied=True, method="exact")
     frozen = exact.estimate._replace(theta=torch.tensor([start], dtype=torch.float64))
-    reached = climb(PseudoLikelihood(exact.design, exact.data), frozen, Auto(), least_draws=256, full_steps=3)
+    reached = climb(PseudoLikelihood(exact.design, exact.data), frozen, Auto(), wanted_draws=256, full_steps=3)
     errors = torch.tensor(exact.summary().se.tolist())
     assert reached.converged
     # Two rounds of 256 draws leave an error of se / sqrt(512).
