@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint tutorials
+.PHONY: demo test lint docs tutorials
 
 demo: $(READY)
 	$(BIN)/python tutorials/karate.py
@@ -10,6 +10,10 @@ demo: $(READY)
 # Runs the notebooks at full size, and stores their outputs in them. ARGS= names some.
 tutorials: $(READY)
 	$(BIN)/python -m tutorials.execute $(ARGS)
+
+# Builds the manual into site/. A warning is an error.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 test: $(READY)
 	$(BIN)/python -m pytest -q

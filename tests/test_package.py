@@ -67,3 +67,17 @@ assert state() == before
 assert not {"pandas", "networkx", "matplotlib", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def public_objects():
+    for name in pyro_ising.__all__:
+        value = getattr(pyro_ising, name)
+        if inspect.ismodule(value):
+            yield from ((f"{name}.{member}", getattr(value, member)) for member in value.__all__)
+        else:
+            yield name, value
+
+
+def test_every_public_name_has_an_example():
+    documented = ((name, value) for name, value in public_objects() if callable(value))
+    assert [name for name, value in documented if ">>>" not in (value.__doc__ or "")] == []

@@ -70,18 +70,14 @@ class Calibration:
             return torch.where(is_sufficient, _partial_out(values, scores, sufficient), conditional)
         rows, count = self._like.spins.shape[1], len(battery.names)
         needed = _ROWS_PER_PARAMETER * self._design.size
-        wanted = (
-            max(needed, min(_PRODUCTS // (count * self._design.size), 5 * needed))
-            if count > _FEW_STATISTICS
-            else math.inf
-        )
-        pairs = math.ceil(min(wanted / rows, len(values) / 2))
-        directions: Tensor = self._directions(battery, pairs).T
+        affordable = min(max(_PRODUCTS // (count * self._design.size), needed), 5 * needed)
+        pairs = math.ceil(min(affordable / rows if count > _FEW_STATISTICS else math.inf, len(values) / 2))
+        directions = self._directions(battery, pairs).T
         regressors, instruments = scores @ directions, (sufficient - sufficient.mean(0)) @ directions
-        slopes: Tensor = (instruments * values).sum(0) / (instruments * regressors).sum(0)
+        slopes = (instruments * values).sum(0) / (instruments * regressors).sum(0)
         # A direction learnt from many rows has a slope of 1, which a few replicates would only estimate badly.
         is_sure = battery.averages_rows & (pairs * rows >= needed)
-        return values - regressors * slopes.nan_to_num(0, 0, 0).where(~is_sure, 1)
+        return values.addcmul(regressors, slopes.nan_to_num(0, 0, 0).where(~is_sure, 1), value=-1)
 
     def _summarise(self, objective: PseudoLikelihood) -> Tensor:
         """Each data set's sufficient statistics, and its score."""

@@ -106,7 +106,7 @@ def test_row_covariates_reach_the_replicates():
     tables = Ising(Topology.complete(3), 0.1, z).sample((15,))
     tracking = TableStatistic(lambda table: (table * z).mean((-2, -1)))
     assert goodness_of_fit(tables[0], fit(tables[0]), tracking).p_value < 0.01
-    assert_calibrated([goodness_of_fit(data, fit(data, covariates=z), tracking, replicates=299) for data in tables])
+    assert_calibrated([goodness_of_fit(data, fit(data, covariates=z), tracking, replicates=499) for data in tables])
 
 
 def test_two_networks_can_be_compared():

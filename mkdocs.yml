@@ -1,0 +1,37 @@
+site_name: pyro_ising
+theme: readthedocs
+nav:
+  - Which to use: index.md
+  - The model: model.md
+  - Tables: tables.md
+  - Sampling: sampling.md
+  - Learning: learning.md
+  - Bayesian inference: bayes.md
+  - Checks: checks.md
+  - Training loops: training.md
+  - Pictures: plots.md
+  - Conversions: interop.md
+  - Moving over: moving.md
+  - GPUs: gpu.md
+  - Limits: limits.md
+  - API: api.md
+  - Validation: benchmarks.md
+  - Architecture: architecture.md
+  - Changelog: changelog.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
