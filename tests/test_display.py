@@ -2,8 +2,10 @@ import pickle
 from dataclasses import dataclass
 
 import pandas as pd
+import pytest
+import torch
 
-from pyro_ising import Ising, Topology, decimate, lasso, recovery
+from pyro_ising import Ising, Topology, decimate, goodness_of_fit, lasso, posterior_predictive, recovery
 from pyro_ising.display import Displayed
 
 HOSTILE = "<script>alert(1)</script>"
@@ -38,6 +40,17 @@ def test_showing_a_result_adds_nothing_to_its_pickle():
     table = Table("row", 2)
     table._repr_html_()
     assert vars(pickle.loads(pickle.dumps(table))) == {"label": "row", "rows": 2}
+
+
+def test_a_checks_table_holds_its_figures():
+    model = Ising(Topology.grid(2, 2), 0.3)
+    data, statistics = model.sample((50,)), {HOSTILE: lambda x: x.sum(-1), "first": lambda x: x[..., 0]}
+    test, check = goodness_of_fit(data, model, statistics), posterior_predictive(data, model.expand((99,)), statistics)
+    for result, simulated in ((test, test.null), (check, check.replicated)):
+        expected = [data.sum(-1).mean(), *simulated[:, 0].quantile(torch.tensor([0.025, 0.975])), result.p_value[0]]
+        assert result.summary().loc[HOSTILE].tolist() == pytest.approx([value.item() for value in expected])
+        assert result._repr_html_().count("&lt;script&gt;") == 1
+        assert "of 2 are rejected" in result._repr_html_()
 
 
 def test_paths_recoveries_and_draws_have_tables():

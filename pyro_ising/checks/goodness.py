@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.calibration import Calibration
 from pyro_ising.checks.multilinear import Statistics
 from pyro_ising.checks.phase import sampler_near
-from pyro_ising.checks.ranking import reading, two_sided_p_value
+from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
+from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset, read_dataset
 from pyro_ising.learning.result import Fit
@@ -22,9 +23,12 @@ from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.spins import Data
 from pyro_ising.validation import require_choice, require_count
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @dataclass(frozen=True, repr=False)
-class GoodnessOfFit:
+class GoodnessOfFit(Displayed):
     """The outcome of `goodness_of_fit`. Print it for a reading.
 
     Attributes:
@@ -43,6 +47,13 @@ class GoodnessOfFit:
     def p_value(self) -> Tensor:
         """Two-sided, and never below `2 / (replicates + 1)`."""
         return two_sided_p_value(self.observed, self.null)
+
+    def summary(self) -> pd.DataFrame:
+        """Each observed value, the range that the model expects, and its p-value."""
+        return table(self.observed, self.null, self.names)
+
+    def _heading(self) -> str:
+        return outline(repr(self))
 
     def __repr__(self) -> str:
         kind = "calibrated for the fitted parameters" if self.calibrated else "taking the parameters as known"

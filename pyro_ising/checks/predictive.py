@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,18 +11,22 @@ from torch import Tensor
 from pyro_ising.bayes.result import Posterior
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.multilinear import Statistics
-from pyro_ising.checks.ranking import reading, two_sided_p_value
+from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
+from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import read_dataset, read_one_like
 from pyro_ising.learning.simulation import one_row_each, simulate_each
 from pyro_ising.spins import Data
 from pyro_ising.validation import with_batch_axes
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _COMPLETIONS = 32
 
 
 @dataclass(frozen=True, repr=False)
-class PredictiveCheck:
+class PredictiveCheck(Displayed):
     """The outcome of `posterior_predictive`. Print it for a reading.
 
     Attributes:
@@ -38,6 +43,13 @@ class PredictiveCheck:
     def p_value(self) -> Tensor:
         """Two-sided. The posterior has seen the data, so this is small less often than a test's p-value."""
         return two_sided_p_value(self.observed, self.replicated)
+
+    def summary(self) -> pd.DataFrame:
+        """Each observed value, the range that the model expects, and its p-value."""
+        return table(self.observed, self.replicated, self.names)
+
+    def _heading(self) -> str:
+        return outline(repr(self))
 
     def __repr__(self) -> str:
         title = f"Posterior predictive check on {len(self.replicated)} draws."

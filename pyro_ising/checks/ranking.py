@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pyro_ising.learning.uncertainty import central_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LEVEL = 0.05
 _MOST_PRINTED = 10
@@ -20,10 +24,27 @@ def two_sided_p_value(observed: Tensor, simulated: Tensor) -> Tensor:
     return (2 * (tails.amin(0) + 1).to(simulated) / (len(simulated) + 1)).clamp(max=1)
 
 
-def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
+def _columns(observed: Tensor, simulated: Tensor) -> dict[str, Tensor]:
     observed, simulated = observed.flatten(), simulated.reshape(len(simulated), -1)
-    p_values = two_sided_p_value(observed, simulated)
     low, high = central_interval(simulated, 1 - _LEVEL)
+    return {"observed": observed, "2.5%": low, "97.5%": high, "p_value": two_sided_p_value(observed, simulated)}
+
+
+def table(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> pd.DataFrame:
+    import pandas as pd
+
+    columns = {name: values.tolist() for name, values in _columns(observed, simulated).items()}
+    return pd.DataFrame(columns, pd.Index(names, name="statistic"))
+
+
+def outline(text: str) -> str:
+    """A check's title and verdict, without the lines of its reading that `table` repeats."""
+    title, *_, verdict = text.splitlines()
+    return f"{title}\n{verdict}"
+
+
+def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
+    observed, low, high, p_values = _columns(observed, simulated).values()
     lines = [
         f"{names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
         f"(95% range), p = {p_values[index]:.3g}."
