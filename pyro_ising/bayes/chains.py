@@ -24,7 +24,7 @@ from pyro_ising.learning.missing import draw_missing, incomplete_rows
 from pyro_ising.sampling import glauber
 
 _IMPUTING_SWEEPS = 3
-_MOST_SCANS = 4
+_MOST_SCANS = 16
 _MOST_LEAPS = 6
 _QUARTER_TURN = math.pi / 2
 
@@ -104,7 +104,7 @@ class CorrectedChains(Chains):
         self._passes, self._learning_rate = 1.0, 0.0
         self._factor: tuple[Tensor, Tensor, Tensor] | None = None
         target.observe(self._imputer.advance(theta) if self._imputer else data.for_each_of(len(theta)))
-        self._remainder, self._gradient = target.remainder(theta)
+        self._remainder = target.remainder(theta)
 
     def warm_up(self, iterations: int) -> None:
         for first in (0, iterations // 2):
@@ -112,15 +112,16 @@ class CorrectedChains(Chains):
             for done in range(first, first + iterations // 2):
                 self._learning_rate = 2 / (3 + done) ** 0.6
                 self.step()
-                slopes.append(self._gradient)
-            self.target.tilt(torch.cat(slopes[len(slopes) // 2 :]).mean(0))
-            self._remainder, self._gradient = self.target.remainder(self.theta)
+                if done >= first + iterations // 4:
+                    slopes.append(self.target.force(self.theta))
+            self.target.tilt(torch.cat(slopes).mean(0))
+            self._remainder = self.target.remainder(self.theta)
         self._learning_rate = 0.0
 
     def step(self) -> None:
         if self._imputer:
             self.target.observe(self._imputer.advance(self.theta))
-            self._remainder, self._gradient = self.target.remainder(self.theta)
+            self._remainder = self.target.remainder(self.theta)
         count = self.design.num_couplings
         if not self.mixture.is_fixed:
             scans = min(math.ceil(1 / self._passes), _MOST_SCANS)
@@ -141,7 +142,7 @@ class CorrectedChains(Chains):
         couplings, latent = self._scan(self.target.pull, visits, redraw=length > count)
         theta = self.theta + self.collapsed.follow(couplings - self.theta[:, :count])
         theta[:, :count] = couplings
-        accepted, chance = self._judge(theta, *self.target.remainder(theta), 0.0)
+        accepted, chance = self._judge(theta, 0.0)
         self.mixture.latent = latent.where(accepted, self.mixture.latent)
         return chance
 
@@ -159,7 +160,7 @@ class CorrectedChains(Chains):
         leaps = min(math.ceil(_QUARTER_TURN / self._angle), _MOST_LEAPS) if self.target.has_gradient else 1
         # Each chain has its own angle, so that none stays stuck where the remainder is steep.
         angle = min(self._angle, _QUARTER_TURN / leaps) * (1.2 - 0.7 * torch.rand_like(centre[:, :1]).square())
-        force = whitened(self._gradient)
+        force = whitened(self.target.force(self.theta))
         for _ in range(leaps):
             momentum = momentum - angle / 2 * force
             position, momentum = (
@@ -167,10 +168,9 @@ class CorrectedChains(Chains):
                 momentum * angle.cos() - position * angle.sin(),
             )
             theta = torch.zeros_like(self.theta).scatter(1, active, scales * _solve(root, position + centre, True))
-            remainder, gradient = self.target.remainder(theta)
-            force = whitened(gradient)
+            force = whitened(self.target.force(theta))
             momentum = momentum - angle / 2 * force
-        return self._judge(theta, remainder, gradient, (energy - position.square() - momentum.square()).sum(-1) / 2)[1]
+        return self._judge(theta, (energy - position.square() - momentum.square()).sum(-1) / 2)[1]
 
     def _factorise(self) -> tuple[Tensor, Tensor, Tensor]:
         """The parameters with any variance, their prior scales, and the posterior precision's root in those units."""
@@ -184,12 +184,13 @@ class CorrectedChains(Chains):
         precision.diagonal(0, 1, 2).add_(1)
         return active, scales, torch.linalg.cholesky(precision)
 
-    def _judge(self, theta: Tensor, remainder: Tensor, gradient: Tensor, gain: Tensor | float) -> tuple[Tensor, float]:
+    def _judge(self, theta: Tensor, gain: Tensor | float) -> tuple[Tensor, float]:
         """Accept or reject each chain's move. Returns which were accepted, and the mean chance."""
+        remainder = self.target.remainder(theta)
         log_ratio = gain + self.target.log_ratio(self.theta, theta, self._remainder, remainder)
         chance = log_ratio.clamp(max=0).exp().nan_to_num(0)
         accepted = (torch.rand_like(chance) < chance)[:, None]
-        self.theta, self._gradient = theta.where(accepted, self.theta), gradient.where(accepted, self._gradient)
+        self.theta = theta.where(accepted, self.theta)
         self._remainder = remainder.where(accepted[:, 0], self._remainder)
         return accepted, float(chance.mean())
 

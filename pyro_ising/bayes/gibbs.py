@@ -75,7 +75,8 @@ class Collapsed:
         """
         result, taken = couplings.clone().contiguous(), torch.zeros(couplings.shape, dtype=torch.bool)
         shape = len(couplings), len(visits)
-        noise = torch.rand(shape).log(), torch.randn(shape)
+        # Barker's rule. Under Metropolis's, two equally likely variances would alternate, and never mix.
+        noise = torch.rand(shape).logit(), torch.randn(shape)
         by_chain = [result, self.reduce(pull).expand_as(result), *variances, log_ratios, *noise, taken]
         shared: list[Any] = [*self._rows, visits.numpy(), redraw]
         arrays = [tensor.contiguous().numpy() for tensor in by_chain]

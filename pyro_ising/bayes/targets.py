@@ -45,13 +45,15 @@ class Target(ABC):
 
     def observe(self, rows: Dataset) -> None:
         self._take(rows)
-        slope = self._loss(self.centre.expand(len(rows.spins), -1))[1]
-        self.pull = self.centre @ self.precision - slope - self._tilt
+        self.pull = self.centre @ self.precision - self._gradient(self.centre.expand(len(rows.spins), -1)) - self._tilt
 
-    def remainder(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss less the Gaussian's, and its gradient."""
-        (loss, gradient), bent = self._loss(theta), theta @ self.precision
-        return loss - (theta * (bent / 2 - self.pull)).sum(-1), gradient - bent + self.pull
+    def remainder(self, theta: Tensor) -> Tensor:
+        """The loss less the Gaussian's."""
+        return self._loss(theta) - (theta * (_times(theta, self.precision) / 2 - self.pull)).sum(-1)
+
+    def force(self, theta: Tensor) -> Tensor:
+        """The remainder's gradient."""
+        return self._gradient(theta) - _times(theta, self.precision) + self.pull
 
     def log_ratio(self, old: Tensor, new: Tensor, old_remainder: Tensor, new_remainder: Tensor) -> Tensor:
         """What the likelihood adds to the Gaussian's verdict on a move."""
@@ -65,7 +67,10 @@ class Target(ABC):
     def _take(self, rows: Dataset) -> None: ...
 
     @abstractmethod
-    def _loss(self, theta: Tensor) -> tuple[Tensor, Tensor]: ...
+    def _loss(self, theta: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _gradient(self, theta: Tensor) -> Tensor: ...
 
 
 class Calibrated(Target):
@@ -85,20 +90,25 @@ class Calibrated(Target):
         sandwich = Sandwich(curvature + floor, covariance + 2 * floor)
         self._temperature = float(sandwich.ratios.mean())
         factors = (self._temperature / sandwich.ratios).sqrt()
-        self._stretch, self._lacking = sandwich.stretch(factors), sandwich.stretch(factors.square() - factors)
+        self._stretch = sandwich.stretch(factors).T.contiguous()
+        self._lacking = sandwich.stretch(factors.square() - factors)
+        self._origin = self.centre - self.centre @ self._stretch
         bends = torch.from_numpy(pilot.bends if isinstance(pilot.bends, np.ndarray) else pilot.bends.toarray())
-        self.precision = self._stretch.T @ bends @ self._stretch / self._temperature
+        self.precision = self._stretch @ bends @ self._stretch.T / self._temperature
 
     def _take(self, rows: Dataset) -> None:
         dtype = torch.float32 if float(rows.size[0]) <= _SINGLE_PRECISION_ROWS else torch.float64
         self._pseudo = PseudoLikelihood(self.design.with_covariates(rows), rows, dtype)
         self._slope = self._pseudo(self.centre.expand(len(rows.spins), -1))[1] @ self._lacking
 
-    def _loss(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        offset = theta - self.centre
-        loss, gradient = self._pseudo(self.centre + offset @ self._stretch.T)
-        loss, gradient = loss + (offset * self._slope).sum(-1), gradient @ self._stretch + self._slope
-        return loss / self._temperature, gradient / self._temperature
+    def _loss(self, theta: Tensor) -> Tensor:
+        return (self._pseudo.loss(self._stretched(theta)) + (theta * self._slope).sum(-1)) / self._temperature
+
+    def _gradient(self, theta: Tensor) -> Tensor:
+        return (self._pseudo(self._stretched(theta))[1] @ self._stretch.T + self._slope) / self._temperature
+
+    def _stretched(self, theta: Tensor) -> Tensor:
+        return self._origin + _times(theta, self._stretch)
 
 
 class Exact(Target):
@@ -111,8 +121,11 @@ class Exact(Target):
     def _take(self, rows: Dataset) -> None:
         self._likelihood = exact_likelihood(PseudoLikelihood(self.design.with_covariates(rows), rows))
 
-    def _loss(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        return self._likelihood(theta)
+    def _loss(self, theta: Tensor) -> Tensor:
+        return self._likelihood.loss(theta)
+
+    def _gradient(self, theta: Tensor) -> Tensor:
+        return self._likelihood(theta)[1]
 
 
 class Exchanged(Target):
@@ -134,11 +147,19 @@ class Exchanged(Target):
         self._rows = rows
         self._slope = self._expected - PseudoLikelihood(self.design.with_covariates(rows), rows).statistics()
 
-    def _loss(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """Only the Gaussian is known."""
-        offset = theta - self.centre
-        bent = offset @ self.precision
-        return (offset * (self._slope + bent / 2)).sum(-1), self._slope + bent
+    def _loss(self, theta: Tensor) -> Tensor:
+        """Unknown, and `log_ratio` does without it."""
+        return theta.new_zeros(len(theta))
+
+    def _gradient(self, theta: Tensor) -> Tensor:
+        """The Gaussian's own, so that the remainder exerts no force."""
+        return self._slope + (theta - self.centre) @ self.precision
+
+
+def _times(theta: Tensor, matrix: Tensor) -> Tensor:
+    """Skips the terms that no chain includes, if those are most of them."""
+    used = theta.any(0).nonzero()[:, 0]
+    return theta[:, used] @ matrix[used] if 3 * len(used) < len(matrix) else theta @ matrix
 
 
 def _simulated_rows(design: Design, data: Dataset, theta: Tensor, rows: Tensor | None = None) -> Dataset:

@@ -36,10 +36,13 @@ class Likelihood:
     def normaliser(self, theta: Tensor) -> Tensor:
         return self.log_z(theta).view(len(theta), -1) @ _set_weights(self.pseudo)
 
+    def loss(self, theta: Tensor) -> Tensor:
+        return self.normaliser(theta) - (theta * self.target).sum(-1)
+
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             leaf = theta.detach().requires_grad_()
-            loss = self.normaliser(leaf) - (leaf * self.target).sum(-1)
+            loss = self.loss(leaf)
             (gradient,) = torch.autograd.grad(loss.sum(), leaf)
         return loss.detach(), gradient
 

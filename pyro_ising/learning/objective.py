@@ -41,13 +41,21 @@ class Logistic:
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         parts = self.fields(theta)
         if self._evaluation is None:
-            loss, gradient = theta.new_zeros(()), theta.new_zeros(())
+            gradient = theta.new_zeros(())
             for regression, weights, fields in parts:
-                by_row = log_conditionals(fields, regression.spins).sum(-1, keepdim=True) * weights
-                loss = loss - by_row.sum((-2, -1), dtype=torch.float64)
                 gradient = gradient - regression.transpose(residuals(fields, regression.spins).mul_(weights)).double()
-            self._evaluation = loss, gradient
+            self._evaluation = self.loss(theta), gradient
         return self._evaluation
+
+    def loss(self, theta: Tensor) -> Tensor:
+        parts = self.fields(theta)
+        if self._evaluation is not None:
+            return self._evaluation[0]
+        loss = theta.new_zeros(())
+        for regression, weights, fields in parts:
+            by_row = log_conditionals(fields, regression.spins).sum(-1, keepdim=True) * weights
+            loss = loss - by_row.sum((-2, -1), dtype=torch.float64)
+        return loss
 
     def curvature(self, theta: Tensor) -> Tensor:
         total = theta.new_zeros(len(self.parts[0][0].spins), self.size, self.size)
