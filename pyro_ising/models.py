@@ -16,6 +16,19 @@ from pyro_ising.spins import Data, as_spins
 from pyro_ising.topology import Topology
 from pyro_ising.validation import Values, as_real_tensors, require_count, with_last_axis
 
+__all__ = [
+    "SQUARE_LATTICE_CRITICAL_COUPLING",
+    "curie_weiss",
+    "diluted_ferromagnet",
+    "edwards_anderson",
+    "ferromagnet",
+    "hopfield",
+    "p_spin",
+    "persuaded_grid",
+    "restricted_boltzmann",
+    "sherrington_kirkpatrick",
+]
+
 SQUARE_LATTICE_CRITICAL_COUPLING = math.log(1 + math.sqrt(2)) / 2
 
 

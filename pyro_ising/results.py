@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Draws(Displayed):
-    """Spins, with a report for each method that made some of them. Print it to read the reports."""
+    """Spins, with a report for each method that made some of them. Print it to read the reports.
+
+    Example:
+        >>> Ising(Topology.grid(2, 2), 1.0).draw((10,)).guarantee
+        'exact'
+    """
 
     spins: Tensor
     reports: tuple[Report, ...]
@@ -42,14 +47,25 @@ class Draws(Displayed):
 
 
 class LogPartition(NamedTuple):
-    """log Z, and its standard error, which is 0 where the value is exact."""
+    """log Z, and its standard error, which is 0 where the value is exact.
+
+    Example:
+        >>> value, stderr = Ising(Topology(1, []), 0.0).log_partition()
+        >>> value.exp(), stderr
+        (tensor(2.), tensor(0.))
+    """
 
     value: Tensor
     stderr: Tensor
 
 
 class BestState(Tensor):
-    """A tensor of spins whose attribute `exact` says whether it is proved best, or only the best found."""
+    """A tensor of spins whose attribute `exact` says whether it is proved best, or only the best found.
+
+    Example:
+        >>> Ising(Topology.grid(1, 2), -1.0, [0.5, 0.0]).most_likely()
+        tensor([ 1., -1.]) (exact)
+    """
 
     exact: bool
 

@@ -33,6 +33,10 @@ class Spins:
         values: Floats of ±1 in node order, NaN where missing.
         labels: The node of each column.
         coding: The values that were read as −1 and as +1. One that never occurs may be None.
+
+    Example:
+        >>> read_spins([[2, 1]], positive=1).coding
+        (2.0, 1)
     """
 
     values: Tensor

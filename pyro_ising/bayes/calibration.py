@@ -39,7 +39,8 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
 
     Args:
         model: A Pyro model whose Ising sites are observed, and not subsampled.
-        *args, **kwargs: What the model is called with. The result is for these data alone.
+        *args: What the model is called with. The result is for these data alone.
+        **kwargs: Likewise.
 
     Returns:
         A model for NUTS or a full-rank guide. Sites that are left unobserved draw from the unadjusted distribution.

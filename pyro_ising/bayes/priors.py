@@ -33,6 +33,13 @@ _RELAXATION_WIDTH = 0.1
 
 @dataclass(frozen=True)
 class Prior(ABC):
+    """What the priors share: a scale, and `sample`.
+
+    Example:
+        >>> priors.Laplace({2: 0.5, 3: 0.1}).scale_of(3)
+        0.1
+    """
+
     scale: Scale = 0.5
 
     def __post_init__(self) -> None:

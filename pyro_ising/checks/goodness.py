@@ -36,6 +36,11 @@ class GoodnessOfFit(Displayed):
         null: What `observed` is ranked among, `(replicates,)` or `(replicates, k)`.
         calibrated: Whether `null` allows for the parameters having been fitted to the data.
         names: A name for each of the statistic's values.
+
+    Example:
+        >>> model = Ising(Topology.grid(3, 3), 0.2)
+        >>> goodness_of_fit(model.sample((100,)), model, statistics.means, replicates=99).null.shape
+        torch.Size([99, 9])
     """
 
     observed: Tensor

@@ -33,6 +33,11 @@ class PredictiveCheck(Displayed):
         observed: The data's statistic, `()` or `(k,)`.
         replicated: The statistic of each draw's data set, `(draws,)` or `(draws, k)`.
         names: A name for each of the statistic's values.
+
+    Example:
+        >>> data = Ising(Topology.complete(3), 0.2).sample((100,))
+        >>> posterior_predictive(data, posterior(data), statistics.triplet_correlations).names
+        ('triplet_correlations[0]',)
     """
 
     observed: Tensor

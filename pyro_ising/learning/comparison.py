@@ -124,7 +124,8 @@ def compare(
     the groups have one distribution, fields included.
 
     Args:
-        first, second: Tables with the same columns.
+        first: A table.
+        second: Another with the same columns.
         estimator: A function from a table to a `Fit`, such as `decimate` or `partial(lasso, rule="and")`.
         weights: How many times each row of each group counts.
 

@@ -30,9 +30,11 @@ class IsingModule(nn.Module):
 
     Args:
         topology: A `Topology` or a networkx graph.
-        coupling, field: Starting values. By default couplings are 0, but small and random at hidden nodes.
+        coupling: Starting values. By default they are 0, but small and random at hidden nodes.
+        field: Starting values.
         hidden: The nodes that data never hold. A count adds that many, `"h0", "h1", …`, each joined to every node.
-        chains, sweeps: For the contrastive loss: how many chains it keeps, and how far each step moves them.
+        chains: How many chains the contrastive loss keeps.
+        sweeps: How far each step moves them.
 
     Attributes:
         topology: All the nodes and terms, hidden and pruned ones too. `coupling`, `field` and `kept` follow it.

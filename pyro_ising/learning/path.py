@@ -31,6 +31,11 @@ class Path(Displayed):
         chosen: The step that the fit was taken from.
         penalties: For `lasso`, each step's penalty.
         criterion: For `lasso`, each step's extended BIC or held-out loss. Lower is better.
+
+    Example:
+        >>> path = decimate(Ising(Topology.grid(1, 4), 0.5).sample((1000,))).path
+        >>> path.num_terms[[0, path.chosen, -1]]
+        tensor([6, 3, 0])
     """
 
     candidates: Topology

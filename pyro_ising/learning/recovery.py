@@ -27,6 +27,11 @@ class Recovery(Displayed):
         false: The estimate's terms that the truth lacks.
         missed: The truth's terms that the estimate lacks.
         coupling_error: The root of the couplings' summed squared errors, over the root of the true ones' squares.
+
+    Example:
+        >>> found = recovery(Ising(Topology.complete(3), 0.5), Ising(Topology.grid(1, 3), 0.5))
+        >>> found.false, found.errors
+        (((0, 2),), 1)
     """
 
     false: tuple[Term, ...]

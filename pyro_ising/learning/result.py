@@ -28,7 +28,14 @@ if TYPE_CHECKING:
 
 
 class FitWarning(UserWarning):
-    """Some estimates are finite only by convention, or the optimiser didn't converge."""
+    """Some estimates are finite only by convention, or the optimiser didn't converge.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=FitWarning):
+        ...     fit([[1, 0], [1, 1], [1, 0]]).constant
+        (0,)
+    """
 
 
 def parameter_name(kind: str, owner: Hashable) -> str:

@@ -15,7 +15,15 @@ GUARANTEES: tuple[Guarantee, ...] = ("exact", "certified", "diagnosed", "uncheck
 
 
 class MixingError(RuntimeError):
-    """No method reached equilibrium within the budget. The message says what was seen and what to do."""
+    """No method reached equilibrium within the budget. The message says what was seen and what to do.
+
+    Example:
+        >>> try:
+        ...     models.sherrington_kirkpatrick(100, 3.0, sampler=Auto(effort=1e-4)).sample()
+        ... except MixingError as error:
+        ...     print(str(error).split(":")[0])
+        Could not reach equilibrium on 100 coupled spins
+    """
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class Report:
             passed convergence diagnostics; or `"unchecked"`.
         reason: Why the method was sound here, with its figures.
         sets: The parameter sets that it served, as flat indices into the parameters' batch shape.
+
+    Example:
+        >>> print(Ising(Topology.grid(3, 3), 0.2, sampler=Glauber(10)).draw().reports[0])
+        unchecked: Glauber (10 sweeps, as asked)
     """
 
     method: str
