@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from pyro_ising.checks.multilinear import Statistic, Statistics, TableStatistic, bind
-from pyro_ising.checks.statistics import MEAN_FORMS
+from pyro_ising.checks.statistics import MEAN_FORMS, ORDERS
 from pyro_ising.distribution import Ising
+from pyro_ising.learning.result import parameter_name
 
 
 class Battery:
@@ -39,9 +41,9 @@ class Battery:
         self.averages_rows = torch.tensor(are_means).repeat_interleave(sizes).to(data.device)
         self._is_scalar = callable(statistics) and parts[0].dim() == 1
         self.names = tuple(
-            f"{name}[{index}]" if part.dim() > 1 else str(name)
-            for name, part in zip(named, parts, strict=True)
-            for index in range(part[0].numel())
+            parameter_name(str(name), owner) if part.dim() > 1 else str(name)
+            for name, statistic, part in zip(named, self._statistics, parts, strict=True)
+            for owner in _owners(statistic, model, part[0].numel())
         )
         self.width = sum(
             part[0].numel() for each, part in zip(self._statistics, parts, strict=True) if not _mean_form(each)
@@ -74,6 +76,12 @@ class Battery:
 def _name_of(statistic: Statistic, otherwise: str) -> str:
     name: str = getattr(statistic, "__name__", "")
     return name if name.isidentifier() else otherwise
+
+
+def _owners(statistic: Statistic, model: Ising, count: int) -> Iterable[Hashable]:
+    """What each value is about: its nodes for the correlations, and otherwise just its position."""
+    order = next((order for known, order in ORDERS if known is statistic), None)
+    return range(count) if order is None else combinations(model.topology.nodes, order)
 
 
 def _mean_form(statistic: Statistic) -> Statistic | None:

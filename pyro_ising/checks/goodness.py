@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -16,7 +17,7 @@ from pyro_ising.checks.phase import sampler_near
 from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset, read_dataset, read_one_like
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.simulation import one_row_each, simulate
 from pyro_ising.sampling.sampler import Sampler
@@ -36,6 +37,7 @@ class GoodnessOfFit(Displayed):
         null: What `observed` is ranked among, `(replicates,)` or `(replicates, k)`.
         calibrated: Whether `null` allows for the parameters having been fitted to the data.
         names: A name for each of the statistic's values.
+        coding: The data's values that were read as −1 and +1.
 
     Example:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
@@ -47,6 +49,7 @@ class GoodnessOfFit(Displayed):
     null: Tensor
     calibrated: bool
     names: tuple[str, ...]
+    coding: tuple[Hashable, Hashable] | None = None
 
     @property
     def p_value(self) -> Tensor:
@@ -76,6 +79,7 @@ def goodness_of_fit(
     method: Literal["calibrated", "plug_in"] = "calibrated",
     weights: Data = None,
     sampler: Sampler | None = None,
+    positive: Hashable = None,
 ) -> GoodnessOfFit:
     """Test a fitted model by ranking the data's statistic among those of simulated data sets.
 
@@ -88,6 +92,7 @@ def goodness_of_fit(
         method: `"calibrated"` allows for the parameters having been fitted. `"plug_in"` doesn't, as in the paper.
         weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
         sampler: Draws the replicates. By default, the model's own.
+        positive: The value that means +1, as in `as_spins`. A `Fit` knows its own.
 
     Example:
         >>> lattice = Topology.grid(20, 20)
@@ -98,7 +103,7 @@ def goodness_of_fit(
     """
     require_choice("method", method, ("calibrated", "plug_in"))
     replicates = require_count("replicates", replicates, minimum=2)
-    model, observed = _read(data, fitted, weights)
+    model, observed = _read(data, fitted, weights, positive)
     observed, origins = one_row_each(observed)
     if model.batch_shape:
         model = Ising(model.topology, model.coupling[origins], model.field[origins], sampler=model.sampler)
@@ -122,7 +127,9 @@ def goodness_of_fit(
         if calibration is not None:
             calibration.add(batch)
     null = torch.cat(values) if calibration is None else calibration.adjust(torch.cat(values), battery)
-    return GoodnessOfFit(battery.observed, battery.shaped(null), calibration is not None, battery.names)
+    return GoodnessOfFit(
+        battery.observed, battery.shaped(null), calibration is not None, battery.names, observed.coding
+    )
 
 
 def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
@@ -145,12 +152,14 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
     return fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling
 
 
-def _read(data: Data, fitted: Fit | Ising, weights: Data) -> tuple[Ising, Dataset]:
+def _read(data: Data, fitted: Fit | Ising, weights: Data, positive: Hashable) -> tuple[Ising, Dataset]:
     if isinstance(fitted, Fit):
-        return fitted.model, fitted.read_one(data, weights)
+        return fitted.model, read_one_like(
+            fitted.data, fitted.recipe.positive if positive is None else positive, data, weights
+        )
     if not isinstance(fitted, Ising):
         raise TypeError(f"fitted must be a Fit or an Ising, got {type(fitted).__name__}.")
-    observed = read_dataset(data, fitted.topology, weights=weights)
+    observed = read_dataset(data, fitted.topology, weights=weights, positive=positive)
     if len(observed.spins) > 1 or fitted.batch_shape not in ((), observed.spins.shape[1:2]):
         raise ValueError(
             f"A test takes one data set and one model, or one for each row, but got {len(observed.spins)} data sets "

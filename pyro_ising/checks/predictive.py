@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,16 +34,18 @@ class PredictiveCheck(Displayed):
         observed: The data's statistic, `()` or `(k,)`.
         replicated: The statistic of each draw's data set, `(draws,)` or `(draws, k)`.
         names: A name for each of the statistic's values.
+        coding: The data's values that were read as −1 and +1.
 
     Example:
         >>> data = Ising(Topology.complete(3), 0.2).sample((100,))
         >>> posterior_predictive(data, posterior(data), statistics.triplet_correlations).names
-        ('triplet_correlations[0]',)
+        ('triplet_correlations[0, 1, 2]',)
     """
 
     observed: Tensor
     replicated: Tensor
     names: tuple[str, ...]
+    coding: tuple[Hashable, Hashable] | None = None
 
     @property
     def p_value(self) -> Tensor:
@@ -63,7 +66,7 @@ class PredictiveCheck(Displayed):
 
 @torch.no_grad()
 def posterior_predictive(
-    data: Data, post: Posterior | Ising, statistic: Statistics, *, weights: Data = None
+    data: Data, post: Posterior | Ising, statistic: Statistics, *, weights: Data = None, positive: Hashable = None
 ) -> PredictiveCheck:
     """Compare the data's statistic with that of a data set simulated from each posterior draw.
 
@@ -74,6 +77,7 @@ def posterior_predictive(
             `(draws, rows)` if the parameters differ by row.
         statistic: As in `goodness_of_fit`. One that depends on the model is bound to the posterior mean.
         weights: How many times each row counts. Data that a `Posterior` was drawn for keep its weights.
+        positive: The value that means +1, as in `as_spins`. A `Posterior` knows its own.
 
     Example:
         >>> chain = Topology.grid(1, 4)
@@ -82,9 +86,12 @@ def posterior_predictive(
         torch.Size([200, 5])
     """
     if isinstance(post, Posterior):
-        dataset, post = read_one_like(post.data, post.positive, data, weights), post.draws
+        dataset, post = (
+            read_one_like(post.data, post.positive if positive is None else positive, data, weights),
+            post.draws,
+        )
     elif isinstance(post, Ising):
-        dataset = read_dataset(data, post.topology, weights=weights)
+        dataset = read_dataset(data, post.topology, weights=weights, positive=positive)
     else:
         raise TypeError(
             f"post must be a Posterior or an Ising with a batch of draws, got {type(post).__name__}. "
@@ -102,7 +109,7 @@ def posterior_predictive(
     draws = Ising(post.topology, coupling, field, sampler=post.sampler).expand((shape[0], len(origins)))
     battery = Battery(statistic, mean, _completed(draws, observed.spins) if observed.is_incomplete else observed.spins)
     values = [battery(tables.to(observed.spins)) for tables in simulate_each(draws, battery.width)]
-    return PredictiveCheck(battery.observed, battery.shaped(torch.cat(values)), battery.names)
+    return PredictiveCheck(battery.observed, battery.shaped(torch.cat(values)), battery.names, observed.coding)
 
 
 def _completed(draws: Ising, spins: Tensor) -> Tensor:

@@ -71,6 +71,7 @@ def _mean_triplets(tables: Tensor) -> Tensor:
     return torch.cat(parts, -1).double() / tables.shape[-2]
 
 
+ORDERS = ((means, 1), (pair_correlations, 2), (triplet_correlations, 3))
 # For the wide statistics, their means over the rows by matrix products, which never hold a value for each row.
 MEAN_FORMS = ((pair_correlations, _mean_pairs), (triplet_correlations, _mean_triplets))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,11 @@ class Comparison(Displayed):
     second: Fit
     topology: Topology
     coupling: Tensor
+
+    @property
+    def coding(self) -> tuple[Hashable, Hashable]:
+        """The first group's values that were read as −1 and +1."""
+        return self.first.coding
 
     @property
     def difference(self) -> Tensor:

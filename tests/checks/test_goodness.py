@@ -1,4 +1,5 @@
 import networkx as nx
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -139,3 +140,12 @@ def test_the_wide_statistics_are_averaged_by_products_to_the_same_values(statist
     data = torch.randn(50, 7).sign()
     test = goodness_of_fit(data, Ising(Topology(7, []), 0.0), statistic, replicates=2)
     assert_close(test.observed, statistic(data).mean(0))
+
+
+def test_labels_and_coding_follow_the_values_into_a_test():
+    answers = pd.DataFrame({"c": [1, 2, 2], "b": [2, 2, 1], "a": [1, 2, 2]})
+    model = Ising(Topology(list("abc"), []), 0.0)
+    test = goodness_of_fit(answers, model, [statistics.means, statistics.pair_correlations], replicates=9, positive=2)
+    assert test.coding == (1, 2)
+    assert dict(zip(test.names, test.observed.tolist(), strict=True))["pair_correlations[a, c]"] == 1
+    assert test.names[:3] == ("means[a]", "means[b]", "means[c]")

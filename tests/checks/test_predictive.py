@@ -19,7 +19,7 @@ def test_triplets_flag_a_pairwise_model_and_pass_the_right_one():
     data = states(5).repeat_interleave((2000 * law(truth)).round().long(), 0)
     wrong = posterior_predictive(data, approximate_posterior(data), statistics.triplet_correlations)
     assert wrong.p_value[6] < 0.01
-    assert "triplet_correlations[6]" in str(wrong)
+    assert "triplet_correlations[1, 2, 3]" in str(wrong)
     right = posterior_predictive(data, approximate_posterior(data, truth.topology), statistics.triplet_correlations)
     assert right.p_value.min() > 0.5
 
