@@ -18,12 +18,14 @@ from pyro_ising import (
     Multilinear,
     Persistent,
     Topology,
+    bootstrap,
     decimate,
     find_interactions,
     fit,
     goodness_of_fit,
     lasso,
     models,
+    posterior,
     posterior_predictive,
 )
 from pyro_ising.batching import Batch
@@ -153,6 +155,15 @@ def test_fits_match_the_cpu(device, estimator):
     assert_close(there.model.coupling.cpu(), here.model.coupling, atol=1e-3, rtol=0)
     if estimator is fit:
         assert_close(there.coupling_se.cpu(), here.coupling_se, atol=1e-4, rtol=0)
+
+
+def test_posteriors_and_bootstraps_centre_on_the_fit(device):
+    data = reference.exact_draws(Ising(Topology.complete(3), 0.3, 0.1), 1000).to(device)
+    fitted = fit(data)
+    for draws in (posterior(data, draws=100).coupling, bootstrap(data, fitted, 100).coupling):
+        assert draws.device == device
+        # A hundred draws place their mean within a few tenths of a standard error.
+        assert ((draws.mean(0) - fitted.model.coupling).abs() < 0.6 * fitted.coupling_se).all()
 
 
 def test_checks_simulate_the_model(device):

@@ -99,7 +99,7 @@ def law_after(ising, given=None, sweeps=SWEEPS):
 
 def assert_agrees_with_torch(kernel, model, chains, bounding):
     seeds = noise.draw_seeds((model.num_sets, chains), CPU)
-    start = torch.randint(3, (model.num_sets, chains, model.num_nodes)) - 1
+    start = torch.randint(3, (model.num_sets, chains, model.num_nodes), dtype=torch.int8) - 1
     options = {"seeds": seeds, "bounding": bounding, "start": start if bounding else start | 1}
     options["scale"] = torch.rand(seeds.shape) + 0.5
     assert_close(run(kernel, model, chains, **options), run(torch_kernel, model, chains, **options))
