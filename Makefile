@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint docs tutorials
+.PHONY: demo test lint docs tutorials benchmark benchmark-recovery gpu
 
 demo: $(READY)
 	$(BIN)/python tutorials/karate.py
@@ -23,13 +23,27 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# adelie needs NumPy 1, so the peers have an environment of their own.
-benchmark-%: .venv-peers/.installed
-	.venv-peers/bin/python -m benchmarks.$* $(ARGS)
+# Rewrites the tables of docs/speed.md.
+benchmark: .venv-benchmarks/.installed .venv-benchmarks-fits/.installed
+	.venv-benchmarks/bin/python -m benchmarks.speed
+	.venv-benchmarks-fits/bin/python -m benchmarks.speed fits
 
-.venv-peers/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable ".[benchmarks]"
+benchmark-recovery: .venv-benchmarks-fits/.installed
+	.venv-benchmarks-fits/bin/python -m benchmarks.recovery $(ARGS)
+
+benchmark-%: .venv-benchmarks/.installed
+	.venv-benchmarks/bin/python -m benchmarks.$* $(ARGS)
+
+gpu: .venv-benchmarks-gpu/.installed
+	.venv-benchmarks-gpu/bin/python -c "import torch; torch.cuda.init()"
+	.venv-benchmarks-gpu/bin/python -m pytest -q tests/test_cuda.py tests/sampling/test_kernels.py
+	XLA_PYTHON_CLIENT_PREALLOCATE=false .venv-benchmarks-gpu/bin/python -m benchmarks.speed gpu
+
+# An environment for each extra of peers.
+.PRECIOUS: .venv-%/.installed
+.venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) --editable ".[$*]"
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

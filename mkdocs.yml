@@ -12,6 +12,7 @@ nav:
   - Pictures: plots.md
   - Conversions: interop.md
   - Moving over: moving.md
+  - Speed: speed.md
   - GPUs: gpu.md
   - Limits: limits.md
   - API: api.md

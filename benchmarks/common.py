@@ -2,6 +2,8 @@
 
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pandas as pd
 import pyro
@@ -26,6 +28,18 @@ def best_time(function, repeats=5):
     """Seconds for the fastest of several calls, after one that warms up."""
     function()
     return min(timed(function)[1] for _ in range(repeats))
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def require_agreement(name, z):
+    """A z-score between two answers, which stops the benchmark if chance can't explain it."""
+    if not abs(z) < 4.5:
+        raise RuntimeError(f"{name} got another answer: z = {z:.1f}.")
+    return abs(z)
 
 
 def show(title, rows):

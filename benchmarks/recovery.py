@@ -5,15 +5,14 @@ Name the parts to run, or none for all: peers, rules, interactions, large, cover
 
 import resource
 import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import torch
 
 from benchmarks import workloads
-from benchmarks.common import run_parts, show, timed
+from benchmarks.common import in_new_process, run_parts, show, timed
 from pyro_ising import FitWarning, Ising, Topology, decimate, find_interactions, fit, lasso, recovery
 
 SEEDS = range(20)
@@ -78,25 +77,29 @@ def score(estimator, truth, data):
     }
 
 
+def beside_peers(workload, seeds):
+    """Each estimator's scores on the same data sets."""
+    _, sample = next(draws(workload, [len(SEEDS)]))
+    estimators = {
+        "fit": fit,
+        "decimate": decimate,
+        "lasso": lasso,
+        'lasso(rule="and")': lambda data: lasso(data, rule="and"),
+        "scikit-learn": at_best_threads(scikit_learn, sample),
+        "adelie": at_best_threads(adelie_path, sample),
+    }
+    decimate(sample)
+    rows = [
+        {"estimator": name, **score(estimator, truth, data)}
+        for truth, data in draws(workload, seeds)
+        for name, estimator in estimators.items()
+    ]
+    return pd.DataFrame(rows).groupby("estimator", sort=False)
+
+
 def peers():
     for workload in (workloads.cold, workloads.wide, workloads.survey):
-        _, sample = next(draws(workload, [len(SEEDS)]))
-        estimators = {
-            "fit": fit,
-            "decimate": decimate,
-            "lasso": lasso,
-            "scikit-learn": at_best_threads(scikit_learn, sample),
-            "adelie": at_best_threads(adelie_path, sample),
-        }
-        if workload is workloads.survey:
-            estimators['lasso(rule="and")'] = lambda data: lasso(data, rule="and")
-        decimate(sample)
-        rows = [
-            {"estimator": name, **score(estimator, truth, data)}
-            for truth, data in draws(workload)
-            for name, estimator in estimators.items()
-        ]
-        runs = pd.DataFrame(rows).groupby("estimator", sort=False)
+        runs = beside_peers(workload, SEEDS)
         show(f"{workload.__name__}: means over {len(SEEDS)} seeds", runs.mean().reset_index())
         shares = runs.get_group("decimate").seconds.to_numpy() / runs.get_group("scikit-learn").seconds.to_numpy()
         print(f"decimate's time as a share of scikit-learn's: at most {shares.max():.2f}")
@@ -150,9 +153,8 @@ def measure_alone(estimator, nodes, rows):
 
 
 def large():
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        jobs = [pool.submit(measure_alone, *job) for job in [(search, 200, 10_000), (decimate, 2000, 20_000)]]
-        show("Each in a process of its own", [job.result() for job in jobs])
+    jobs = [(search, 200, 10_000), (decimate, 2000, 20_000)]
+    show("Each in a process of its own", [in_new_process(measure_alone, *job) for job in jobs])
 
 
 def coverage():
