@@ -156,9 +156,11 @@ def _curvature_cost(design: Design, batch: int, rows: int) -> float:
         return math.inf
     graph = design.graph
     widths = np.bincount(graph.members, minlength=graph.num_nodes) + float(design.field_shape[0])
-    links = len(graph.members)
-    pair_links = 2 * int((graph.orders == 2).sum())
-    per_row = 3 * graph.num_nodes + min(graph.num_nodes**2 / 50, 2 * pair_links) + 3 * (links - pair_links)
+    size = graph.num_nodes
+    # Pairs and triples go by a matrix product where that beats gathering them.
+    pairs = min(size**2 / 50, 4 * int((graph.orders == 2).sum()))
+    triples = min(size**2 * (0.5 + size / 100), 9 * int((graph.orders == 3).sum()))
+    per_row = 3 * size + pairs + triples + 3 * int(graph.orders[graph.orders > 3].sum())
     forming = rows * float((widths * (1.5 + widths / 50)).sum())
     factoring = design.size**2 * (5 + design.size / 150)
     return (400_000 + batch * (forming + factoring)) / (500_000 + batch * rows * per_row)
