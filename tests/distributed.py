@@ -33,7 +33,8 @@ def train(method, rank=0, processes=1):
         model = wrapped(inputs[rank::processes])
         labeller.ising.loss(model, labels[rank::processes], method).backward()
         if step == 15:
-            labeller.ising.prune(model, 0.3)
+            # The first process's choice must prevail.
+            labeller.ising.prune(model, 0.3 + 0.2 * rank)
         optimiser.step()
     return labeller.state_dict()
 
