@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from scipy import stats
 
+from benchmarks import workloads
 from benchmarks.common import best_time, show, timed, two_sample_z, z_score
 from pyro_ising import Auto, Glauber, Ising, MixingError, Topology, fit, models
 from pyro_ising.batching import Batch
 from pyro_ising.sampling.ensemble import opposed_starts
 from pyro_ising.sampling.tempering import Tempering
 from tests import reference
-from tutorials import lastfm
 
 
 def row(case, draws, seconds, check):
@@ -84,8 +84,8 @@ def hard_cases():
 
     against = {"SK 64 at β = 2": models.sherrington_kirkpatrick(64, 2.0)}
     if "PYRO_ISING_DATA" in os.environ:
-        graph, table = lastfm.load(Path(os.environ["PYRO_ISING_DATA"]) / "lastfm")
-        against["Avril Lavigne"] = fit(table["Avril Lavigne"], graph, tied=True).model
+        graph, fans = workloads.lastfm(Path(os.environ["PYRO_ISING_DATA"]) / "lastfm", "Avril Lavigne")
+        against["Avril Lavigne"] = fit(fans, graph, tied=True).model
     for name, ising in against.items():
         records = long_tempering(ising, 8000)
         for seed in range(3):
