@@ -14,10 +14,10 @@ from torch import Tensor
 
 from pyro_ising.bayes.sandwich import Sandwich
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import read_dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.lost_information import less_lost, spread_within_rows
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.uncertainty import score_covariance
 from pyro_ising.polynomial import evaluate, local_fields
 from pyro_ising.pseudolikelihood import curvatures, log_pseudolikelihood, residuals

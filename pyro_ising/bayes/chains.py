@@ -9,45 +9,22 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pyro_ising.bayes.gibbs import Collapsed
+from pyro_ising.bayes.imputation import Imputer
 from pyro_ising.bayes.mixtures import Mixture
 from pyro_ising.bayes.targets import Target
 from pyro_ising.bayes.variational import Variational
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.missing import draw_missing, incomplete_rows
-from pyro_ising.sampling import glauber
+from pyro_ising.learning.preconditioners import divided
 
-_IMPUTING_SWEEPS = 3
 _MOST_SCANS = 16
 _MOST_LEAPS = 6
 _QUARTER_TURN = math.pi / 2
-
-
-class Imputer:
-    """Each chain's own completion of one data set."""
-
-    def __init__(self, design: Design, data: Dataset, theta: Tensor) -> None:
-        complete, (incomplete, weights) = (~data.spins[0].isnan().any(-1)).nonzero()[:, 0], incomplete_rows(data)
-        self._design, self._given = design.with_rows(incomplete), data.spins[0, incomplete].float()
-        rows = data.select_rows(torch.cat([complete, incomplete]))
-        weights = torch.cat([data.weights[0, complete], weights])[None]
-        self._rows = replace(rows, weights=weights).for_each_of(len(theta))
-        self._spins = draw_missing(self._design.model(theta.mean(0)), self._given, len(theta)).transpose(0, 1).char()
-
-    def advance(self, theta: Tensor) -> Dataset:
-        is_missing, clamps = self._given.isnan(), self._given * torch.inf
-        for spins, own in zip(self._spins, theta, strict=True):
-            model = self._design.model(own).to(torch.float32)
-            clamped = model._replace(field=model.field.where(is_missing, clamps))
-            spins[:] = glauber.run(clamped, spins[:, None], _IMPUTING_SWEEPS)[:, 0]
-        whole = self._rows.spins[:, : -len(self._given)]
-        return replace(self._rows, spins=torch.cat([whole, self._spins.to(whole)], 1))
 
 
 class Chains(ABC):
@@ -151,7 +128,7 @@ class CorrectedChains(Chains):
         active, scales, root = self._factor = self._factor or self._factorise()
 
         def whitened(vector: Tensor) -> Tensor:
-            return _solve(root, vector.gather(1, active) * scales, transposed=False)
+            return divided(vector.gather(1, active) * scales, root)
 
         centre = whitened(self.target.pull)
         standard = (self.theta.gather(1, active) / scales).where(scales > 0, 0)
@@ -167,7 +144,9 @@ class CorrectedChains(Chains):
                 position * angle.cos() + momentum * angle.sin(),
                 momentum * angle.cos() - position * angle.sin(),
             )
-            theta = torch.zeros_like(self.theta).scatter(1, active, scales * _solve(root, position + centre, True))
+            theta = torch.zeros_like(self.theta).scatter(
+                1, active, scales * divided(position + centre, root.mT, upper=True)
+            )
             force = whitened(self.target.force(theta))
             momentum = momentum - angle / 2 * force
         return self._judge(theta, (energy - position.square() - momentum.square()).sum(-1) / 2)[1]
@@ -193,10 +172,3 @@ class CorrectedChains(Chains):
         self.theta = theta.where(accepted, self.theta)
         self._remainder = remainder.where(accepted[:, 0], self._remainder)
         return accepted, float(chance.mean())
-
-
-def _solve(root: Tensor, vectors: Tensor, transposed: bool) -> Tensor:
-    """Divide each chain's vector by its root, or by the one that all share."""
-    columns = vectors.T[None] if len(root) == 1 else vectors[..., None]
-    solved: Tensor = torch.linalg.solve_triangular(root.mT if transposed else root, columns, upper=transposed)
-    return solved[0].T if len(root) == 1 else solved[..., 0]

@@ -18,11 +18,12 @@ from pyro_ising.bayes.mixtures import Mixture, Spikes, mixture_of
 from pyro_ising.bayes.result import Posterior
 from pyro_ising.bayes.targets import Calibrated, Exact, Exchanged
 from pyro_ising.bayes.variational import Variational, precision_entries
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import starting_point
 from pyro_ising.learning.missing import completed_for_selection
 from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import require_rows
 from pyro_ising.learning.simulation import one_row_each
 from pyro_ising.learning.solver import Penalty, minimise

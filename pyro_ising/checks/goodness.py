@@ -17,7 +17,8 @@ from pyro_ising.checks.phase import sampler_near
 from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import Dataset, read_dataset, read_one_like
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.reading import read_dataset, read_one_like
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.simulation import one_row_each, simulate
 from pyro_ising.sampling.sampler import Sampler

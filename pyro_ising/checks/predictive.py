@@ -15,7 +15,7 @@ from pyro_ising.checks.multilinear import Statistics
 from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import read_dataset, read_one_like
+from pyro_ising.learning.reading import read_dataset, read_one_like
 from pyro_ising.learning.simulation import one_row_each, simulate_each
 from pyro_ising.spins import Data
 from pyro_ising.validation import with_batch_axes

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pyro_ising.learning.candidates import ListedTerms
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.path import Path, Step
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.submodel import ROUGH_ITERATIONS, Submodel, all_but_weakest

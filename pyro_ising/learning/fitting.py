@@ -11,13 +11,14 @@ from torch import Tensor
 
 from pyro_ising.learning import uncertainty
 from pyro_ising.learning.closed_forms import CLOSED_FORMS, invert_covariance
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, maximise
 from pyro_ising.learning.likelihood import exact_likelihood, fisher_information, maximise_exact, maximise_sampled
 from pyro_ising.learning.lost_information import incomplete_sandwich, observed_information
 from pyro_ising.learning.missing import impute, maximise_observed
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import Recipe, Result, concatenate, require_rows
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.simulation import simulate

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pyro_ising.learning.dataset import Dataset, read_dataset
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, starting_point
 from pyro_ising.learning.missing import completed_for_selection, observed_loss
@@ -18,6 +18,7 @@ from pyro_ising.learning.nodewise import NodewiseLasso
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.path import Path, Step
 from pyro_ising.learning.penalties import descend, extended_bic, falling_penalties
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.solver import Penalty, Solution, minimise

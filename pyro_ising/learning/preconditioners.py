@@ -29,14 +29,14 @@ def factor(curvature: Tensor, ridge: Tensor, active: Tensor) -> Tensor:
 
 def from_curvature(curvature: Tensor, ridge: Tensor, active: Tensor) -> Preconditioner:
     lower = factor(curvature, ridge, active)
+    return lambda values: divided(divided(values, lower), lower.mT, upper=True)
 
-    def precondition(values: Tensor) -> Tensor:
-        columns = values.T[None] if len(lower) == 1 else values[..., None]
-        half = torch.linalg.solve_triangular(lower, columns, upper=False)
-        solved: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True)
-        return solved[0].T if len(lower) == 1 else solved[..., 0]
 
-    return precondition
+def divided(vectors: Tensor, triangles: Tensor, upper: bool = False) -> Tensor:
+    """Solve for each of the vectors with its own triangular matrix, or with the one that all share."""
+    columns = vectors.T[None] if len(triangles) == 1 else vectors[..., None]
+    solved: Tensor = torch.linalg.solve_triangular(triangles, columns, upper=upper)
+    return solved[0].T if len(triangles) == 1 else solved[..., 0]
 
 
 def coupling_curvatures(design: Design, mean: Tensor, node_curvatures: Tensor) -> Tensor:

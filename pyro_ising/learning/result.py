@@ -12,10 +12,11 @@ from torch import Tensor
 
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
-from pyro_ising.learning.dataset import Dataset, read_like, read_one_like
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, constant_nodes
 from pyro_ising.learning.path import Path
+from pyro_ising.learning.reading import read_like, read_one_like
 from pyro_ising.learning.recipe import Recipe, Result
 from pyro_ising.learning.tables import observed_shares
 from pyro_ising.learning.uncertainty import standard_errors

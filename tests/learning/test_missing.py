@@ -20,9 +20,9 @@ from pyro_ising import (
     statistics,
     triplet_errors,
 )
-from pyro_ising.learning.dataset import read_dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.missing import observed_loss
+from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.tables import empty_cells, observed_shares
 from tests.reference import assert_mean, assert_rate, exact_draws, frustrated, law, products, states
 
