@@ -63,8 +63,9 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
         if not names:
             return model
 
-        def sites_at(point: Tensor) -> Any:
-            return poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
+        def impute_at(point: Tensor) -> dict[str, Any]:
+            nodes = poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
+            return complete.redraw({name: nodes[name] for name in names})
 
         complete = _Complete({})
         complete.redraw({name: trace.nodes[name] for name in names})
@@ -72,18 +73,16 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
         mode, previous = latents.mode(latents.start), math.inf
         # Stochastic EM, until noise dominates its gains. The adjustment's Newton step goes the rest of the way.
         for _ in range(_MOST_IMPUTATIONS if complete.completions else 0):
-            sites = sites_at(mode)
-            complete.redraw({name: sites[name] for name in names})
-            before, mode = float(latents.potential(mode).detach()), latents.mode(mode)
-            if (gain := before - float(latents.potential(mode).detach())) >= previous:
+            impute_at(mode)
+            before, mode = latents.potential(mode).item(), latents.mode(mode)
+            if (gain := before - latents.potential(mode).item()) >= previous:
                 break
             previous = gain
-        sites = sites_at(mode.requires_grad_())
-        complete.redraw({name: sites[name] for name in names})
-        adjustments = {name: _adjustment(sites[name], mode, complete.completions.get(name)) for name in names}
-        return _Calibrated(
-            model, {name: (sites[name]["value"], adjustments[name]) for name in names}, complete.completions
-        )
+        sites = {
+            name: (site["value"], _adjustment(site, mode, complete.completions.get(name)))
+            for name, site in impute_at(mode.requires_grad_()).items()
+        }
+        return _Calibrated(model, sites, complete.completions)
 
 
 class _Calibrated:
@@ -121,9 +120,10 @@ class _Complete(Messenger):
         super().__init__()
         self.completions = completions
 
-    def redraw(self, sites: dict[str, Any]) -> None:
+    def redraw(self, sites: dict[str, Any]) -> dict[str, Any]:
         incomplete = {name: site for name, site in sites.items() if site["value"].isnan().any()}
         self.completions = {name: draw_completions(site["fn"], site["value"]) for name, site in incomplete.items()}
+        return sites
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] in self.completions and msg["is_observed"]:

@@ -28,9 +28,11 @@ _QUARTER_TURN = math.pi / 2
 
 
 class Chains(ABC):
-    """Attributes:
-    theta: Each chain's parameters, `(chains, size)`.
-    collapsed: The Gaussian that the couplings are scanned under.
+    """The state of several chains.
+
+    Attributes:
+        theta: Each chain's parameters, `(chains, size)`.
+        collapsed: The Gaussian that the couplings are scanned under.
     """
 
     def __init__(self, design: Design, mixture: Mixture, theta: Tensor, collapsed: Collapsed) -> None:
@@ -144,9 +146,8 @@ class CorrectedChains(Chains):
                 position * angle.cos() + momentum * angle.sin(),
                 momentum * angle.cos() - position * angle.sin(),
             )
-            theta = torch.zeros_like(self.theta).scatter(
-                1, active, scales * divided(position + centre, root.mT, upper=True)
-            )
+            standard = divided(position + centre, root.mT, upper=True)
+            theta = torch.zeros_like(self.theta).scatter(1, active, scales * standard)
             force = whitened(self.target.force(theta))
             momentum = momentum - angle / 2 * force
         return self._judge(theta, (energy - position.square() - momentum.square()).sum(-1) / 2)[1]

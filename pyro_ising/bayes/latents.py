@@ -26,8 +26,10 @@ def ising_at(site: Any) -> Ising | None:
 
 
 class Latents:
-    """Attributes:
-    start: The priors' medians.
+    """A model's density as a function of that vector.
+
+    Attributes:
+        start: The priors' medians.
     """
 
     def __init__(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -14,8 +14,10 @@ _LEAST_RATIO = 0.05
 
 
 class Sandwich:
-    """Attributes:
-    ratios: The true variance over the raw one, along each of the axes that H and V share.
+    """H and V, made diagonal together.
+
+    Attributes:
+        ratios: The true variance over the raw one, along each of their common axes.
     """
 
     def __init__(self, curvature: Tensor, covariance: Tensor) -> None:

@@ -15,11 +15,13 @@ from pyro_ising.learning.result import parameter_name
 
 
 class Battery:
-    """Attributes:
-    observed: The data's values, averaged if several completions are given. `()` for a lone scalar, or `(k,)`.
-    names: A name for each value.
-    averages_rows: Whether each value is a mean over the rows.
-    width: How many values a call holds for each row.
+    """A check's statistics.
+
+    Attributes:
+        observed: The data's values, averaged if several completions are given. `()` for a lone scalar, or `(k,)`.
+        names: A name for each value.
+        averages_rows: Whether each value is a mean over the rows.
+        width: How many values a call holds for each row.
     """
 
     def __init__(self, statistics: Statistics, model: Ising, data: Tensor) -> None:
