@@ -1,5 +1,6 @@
 """Trains a labeller alone, or under torchrun with each process on its share of the rows."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -44,4 +45,7 @@ if __name__ == "__main__":
     rank = distributed.get_rank()
     states = {name: train(name, rank, distributed.get_world_size()) for name in ("pseudo", "exact", "contrastive")}
     torch.save(states, Path(sys.argv[1]) / f"{rank}.pt")
+    # If the wrappers outlive the group, or gloo's threads are still busy, the interpreter can abort on exit.
+    gc.collect()
+    distributed.barrier()
     distributed.destroy_process_group()
