@@ -97,8 +97,9 @@ class Decimation(Selection):
         targets = [step.terms for step in path.steps[1:]] + [path.steps[0].terms[:0]]
         for step, target in zip(progress(path.steps, "Completing the path"), targets, strict=True):
             chosen, trail = len(steps), _Trail(candidates, data, replace(path, steps=()))
-            steps.append(step)
             trail.resume(step, fields)
+            # Early steps were only fitted roughly.
+            steps.append(Step(step.terms, trail.model.coupling, trail.model.log_pseudolikelihood))
             # The last stride to a recorded step is left to that step.
             spared = 0 if step is path.steps[-1] else 1
             while (leaving := ~torch.isin(trail.terms, target)).sum() > spared * (_FILLED_SHARE * len(leaving) + 1):

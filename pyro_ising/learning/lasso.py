@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import Estimate, starting_point
+from pyro_ising.learning.estimation import starting_point
+from pyro_ising.learning.l1_loops import Doubles
 from pyro_ising.learning.missing import completed_for_selection, observed_loss
 from pyro_ising.learning.nodewise import NodewiseLasso
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.path import Path, Step
-from pyro_ising.learning.penalties import descend, extended_bic, falling_penalties
+from pyro_ising.learning.penalties import Descent, Regressions, charges_of, term_cost
 from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.result import Fit
-from pyro_ising.learning.solver import Penalty, Solution, minimise
-from pyro_ising.learning.tables import overstatement
+from pyro_ising.progress import progress
 from pyro_ising.spins import Data
 from pyro_ising.topology import TopologyLike
 from pyro_ising.validation import require_choice, require_count
@@ -91,98 +92,91 @@ class JointLasso(Selection):
     penalty: float | None
 
     def select(self, design: Design, data: Dataset) -> Result:
-        pseudo, count = PseudoLikelihood(design, data), design.num_couplings
-        start, base = starting_point(design, data)
-        unit = _unit_penalty(design, data)
-        empty = minimise(pseudo, start, base._replace(free=base.free & (unit == 0)))
-        penalties = falling_penalties(empty, unit, base.free, _PENALTIES)
+        descent, count = _descent(design, data), design.num_couplings
+        penalties = descent.penalties(_PENALTIES)
         if self.penalty is not None:
-            penalties = torch.cat([penalties[penalties[:, 0] > self.penalty], penalties.new_full((1, 1), self.penalty)])
-        criterion: Callable[[Solution], float]
+            penalties = np.concatenate([penalties[penalties[:, 0] > self.penalty], [[self.penalty]]])
+        criterion: Callable[[Doubles], float]
         if self.folds is None:
-            criterion = _RefittedBic(pseudo, base, self.gamma)
+            criterion = _RefittedBic(descent, design, data, self.gamma)
         else:
-            criterion = _HeldOut(design, data.as_observed, self.folds, empty.theta, penalties)
-        steps: list[Step] = []
-        scores: list[float] = []
-        for solution in descend(pseudo, empty.theta, base, unit, penalties):
-            terms = solution.theta[0, :count].nonzero()[:, 0]
-            steps.append(Step(terms, solution.theta[0, terms], -float(solution.loss)))
-            scores.append(criterion(solution))
+            criterion = _HeldOut(design, data.as_observed, self.folds)
+        base, steps, scores = starting_point(design, data)[1], list[Step](), list[float]()
+        for penalty in progress(penalties, "Lasso path"):
+            descent.step_to(penalty)
+            terms = np.flatnonzero(descent.theta[:count])
+            kept, coupling = (torch.as_tensor(part, device=base.free.device) for part in (terms, descent.theta[terms]))
+            steps.append(Step(kept, coupling, -float(descent.loss[0])))
+            scores.append(criterion(penalty))
             if self.penalty is not None or scores[-1] <= min(scores):
-                best, chosen = solution, len(steps) - 1
+                best, chosen = descent.theta.copy(), len(steps) - 1
             elif len(steps) > chosen + _PATIENCE:
                 break
         # The path only had to be good enough to choose from.
-        best = minimise(pseudo, best.theta, base._replace(l1=penalties[chosen] * unit))
-        path = Path(data.topology, tuple(steps), chosen, penalties[: len(steps), 0], torch.tensor(scores))
-        estimate = Estimate(best.theta, base.ridge, base.free, torch.zeros_like(base.free), best.converged)
-        return Result(design, estimate, path).without_zeros()
+        descent.theta = best
+        descent.solve(penalties[chosen] * descent.unit, tolerance=0)
+        used = torch.tensor(penalties[: len(steps), 0], device=base.free.device)
+        path = Path(data.topology, tuple(steps), chosen, used, torch.tensor(scores))
+        return Result(design, descent.estimate(base), path).without_zeros()
 
     def __str__(self) -> str:
         return "the lasso"
 
 
-def _unit_penalty(design: Design, data: Dataset) -> Tensor:
-    """The L1 weights at a penalty of 1. Imputed cells pull a coupling harder, so it is held harder."""
-    charges = torch.nn.functional.pad(overstatement(design.graph, data), (0, design.size - design.num_couplings))
-    return data.size[:, None] * charges
+def _descent(design: Design, data: Dataset) -> Descent:
+    start, base = starting_point(design, data)
+    theta, ridge, free = (part[0].cpu().numpy() for part in (start, base.ridge, base.free))
+    # Imputed cells pull a coupling harder, so it is held harder.
+    unit = np.where(free, float(data.size) * charges_of(design, data), np.inf)
+    return Descent(Regressions(design, data, joint=True), theta, ridge, unit)
 
 
 class _RefittedBic:
-    """The extended BIC of a solution's terms, with their shrinkage half undone.
+    """The extended BIC of the terms that a descent has reached, with their shrinkage half undone.
 
     Scoring the shrunken fit favours small penalties for shrinking less, and lets many false terms in. Scoring the
     unpenalised refit takes no notice of shrinkage, and can return couplings a quarter of their size.
     """
 
-    def __init__(self, pseudo: PseudoLikelihood, base: Penalty, gamma: float) -> None:
-        self._pseudo, self._base, self._gamma = pseudo, base, gamma
-        self._charges = overstatement(pseudo.design.graph, pseudo.data)
-        self._free: Tensor | None = None
-        self._refit: Solution | None = None
+    def __init__(self, descent: Descent, design: Design, data: Dataset, gamma: float) -> None:
+        self._descent, self._charges = descent, charges_of(design, data)
+        self._cost = float(term_cost(float(data.size), design.num_couplings, gamma))
+        self._refit, self._kept = descent.branch(), np.zeros(design.size, np.bool_)
 
-    def __call__(self, solution: Solution) -> float:
-        pseudo, count = self._pseudo, self._pseudo.design.num_couplings
-        free = self._base.free.clone()
-        free[:, :count] = solution.theta[:, :count] != 0
-        if self._refit is None or self._free is None or not torch.equal(free, self._free):
-            start = solution.theta if self._refit is None else self._refit.theta.where(free, solution.theta)
-            slack = max(0.05 / pseudo.tolerance, 1)
-            self._free, self._refit = free, minimise(pseudo, start, self._base._replace(free=free), slack=slack)
-        loss = self._refit.loss.lerp(solution.loss, _SHRINKAGE_CHARGED)
-        # The pseudo-likelihood counts each pair twice, and so is halved.
-        return float(extended_bic(loss / 2, self._charges[free[0, :count]].sum(), pseudo.data.size, count, self._gamma))
+    def __call__(self, _: Doubles) -> float:
+        descent, refit = self._descent, self._refit
+        kept = (descent.theta != 0) & (self._charges > 0)
+        if (kept != self._kept).any():
+            refit.theta = np.where(kept == self._kept, refit.theta, descent.theta)
+            refit.solve(np.where(kept | (descent.unit == 0), 0, np.inf), tolerance=0.05)
+            self._kept = kept
+        # The pseudo-likelihood counts each pair twice, so it stands for twice a likelihood as it is.
+        loss = refit.loss[0] + _SHRINKAGE_CHARGED * (descent.loss[0] - refit.loss[0])
+        return float(loss + self._cost * self._charges[kept].sum())
 
 
 class _HeldOut:
-    """The path on the folds' training sets, in step with the main one."""
+    """The loss on held-out rows of the path on the other rows, in step with the main one."""
 
-    def __init__(self, design: Design, data: Dataset, folds: int, start: Tensor, penalties: Tensor) -> None:
+    def __init__(self, design: Design, data: Dataset, folds: int) -> None:
         shares = _split_counts(data.weights[0], folds)
         if (shares.sum(1) == 0).any():
             raise ValueError(f"folds is {folds}, but data has only {float(data.size):g} observations.")
-        design = design.with_covariates(data)
-        training, testing = data.reweighted((data.weights - shares).clamp(min=0)), data.reweighted(shares)
+        self._design, self._testing = design.with_covariates(data), data.reweighted(shares)
+        self._complete = None if data.is_incomplete else PseudoLikelihood(self._design, self._testing)
+        # Each fold imputes for itself, or its held-out rows would reach its training rows through the model.
+        training = data.reweighted((data.weights - shares).clamp(min=0)).one_by_one()
+        completed = (completed_for_selection(self._design, rows) for rows in training)
+        self._descents = [_descent(design.with_covariates(rows), rows) for rows in completed]
 
-        def path_on(rows: Dataset) -> Iterator[Solution]:
-            own = design.with_covariates(rows)
-            independent, base = starting_point(own, rows)
-            first = start.where(base.free, independent)
-            return descend(PseudoLikelihood(own, rows), first, base, _unit_penalty(own, rows), penalties)
-
-        self._next_loss: Callable[[], float]
-        if data.is_incomplete:
-            # Each fold imputes for itself, or its held-out rows would reach its training rows through the model.
-            paths = [path_on(completed_for_selection(design, rows)) for rows in training.one_by_one()]
-            pairs = list(zip(testing.one_by_one(), paths, strict=True))
-            self._next_loss = lambda: sum(observed_loss(design, rows, next(path).theta) for rows, path in pairs)
-        else:
-            path, held_out = path_on(training), PseudoLikelihood(design, testing)
-            self._next_loss = lambda: float(held_out(next(path).theta)[0].sum())
-
-    def __call__(self, _: Solution) -> float:
-        return self._next_loss()
+    def __call__(self, penalty: Doubles) -> float:
+        for descent in self._descents:
+            descent.step_to(penalty)
+        thetas = torch.as_tensor(np.stack([descent.theta for descent in self._descents])).to(self._testing.weights)
+        if self._complete is not None:
+            return float(self._complete.loss(thetas).sum())
+        folds = zip(self._testing.one_by_one(), thetas.split(1), strict=True)
+        return sum(observed_loss(self._design, rows, theta) for rows, theta in folds)
 
 
 def _split_counts(weights: Tensor, folds: int) -> Tensor:

@@ -23,20 +23,22 @@ DENSE_LIMIT = 8192
 _SINGLE_PRECISION_WORK = 4_000_000
 
 
-class Logistic:
-    """A batch of weighted logistic regressions of spins, evaluated some rows at a time."""
+class PseudoLikelihood:
+    """The objective for a design and a batch of data sets, evaluated some rows at a time."""
 
-    curvature_cost = 1.0
-
-    def __init__(self, parts: list[tuple[Regression, Tensor]], size: int) -> None:
-        """`parts` pairs each regression with its rows' weights, `(batch or 1, rows)`."""
-        self.dtype = parts[0][0].spins.dtype
-        self.parts = [(regression, weights.to(self.dtype)[..., None]) for regression, weights in parts]
-        self.size = size
+    def __init__(self, design: Design, data: Dataset, dtype: torch.dtype | None = None) -> None:
+        self.design, self.data, self.size = design, data, design.size
+        self.dtype = dtype or _working_dtype(design, data)
+        batch, rows, num_nodes = data.spins.shape
+        spins, weights = data.spins.to(self.dtype), data.weights.to(self.dtype)[..., None]
+        step = min(max(2**23 // (batch * num_nodes), 1), 4096)
+        pieces = [slice(first, first + step) for first in range(0, rows, step)]
+        self.parts = [(regression_of(design.with_rows(piece), spins[:, piece]), weights[:, piece]) for piece in pieces]
+        self.curvature_cost = 1.0 if design.tied else _curvature_cost(design, batch, rows)
         self._theta: Tensor | None = None
         self._evaluation: tuple[Tensor, Tensor] | None = None
         # A gain of t nats per parameter is a move of sqrt(t) standard errors.
-        self.tolerance = max(size, 1) * (1e-12 if self.dtype == torch.float64 else 1e-6)
+        self.tolerance = max(self.size, 1) * (1e-12 if self.dtype == torch.float64 else 1e-6)
 
     def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         parts = self.fields(theta)
@@ -100,7 +102,9 @@ class Logistic:
         return torch.cat([conjugate_gradients(product, preconditioned, row * free) for row in targets.split(1)])
 
     def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
-        return from_curvature(self.curvature(theta), ridge, active)
+        if exact:
+            return from_curvature(self.curvature(theta), ridge, active)
+        return from_moments(self.design, self.data, self.node_curvatures(theta), ridge, active)
 
     def fields(self, theta: Tensor) -> list[tuple[Regression, Tensor, Tensor]]:
         """Each part, with its weights and its local fields. The last point's are kept, as it is often asked again."""
@@ -108,26 +112,6 @@ class Logistic:
             self._fields = [(part, weights, part.fields(theta.to(self.dtype))) for part, weights in self.parts]
             self._theta, self._evaluation = theta.clone(), None
         return self._fields
-
-
-class PseudoLikelihood(Logistic):
-    """The objective for a design and a batch of data sets."""
-
-    def __init__(self, design: Design, data: Dataset, dtype: torch.dtype | None = None) -> None:
-        self.design, self.data = design, data
-        batch, rows, num_nodes = data.spins.shape
-        spins = data.spins.to(dtype or working_dtype(design, data))
-        step = min(max(2**23 // (batch * num_nodes), 1), 4096)
-        pieces = [slice(first, first + step) for first in range(0, rows, step)]
-        parts = [(regression_of(design.with_rows(piece), spins[:, piece]), data.weights[:, piece]) for piece in pieces]
-        super().__init__(parts, design.size)
-        if not design.tied:
-            self.curvature_cost = _curvature_cost(design, batch, rows)
-
-    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
-        if exact:
-            return super().preconditioner(theta, ridge, active, exact)
-        return from_moments(self.design, self.data, self.node_curvatures(theta), ridge, active)
 
     def statistics(self, row_factors: Tensor | None = None) -> Tensor:
         """The sufficient statistics: the log weight's gradient in the parameters, summed over the rows.
@@ -145,7 +129,7 @@ class PseudoLikelihood(Logistic):
         return self.design.counted_once(total)
 
 
-def working_dtype(design: Design, data: Dataset) -> torch.dtype:
+def _working_dtype(design: Design, data: Dataset) -> torch.dtype:
     work = data.spins.shape[1] * (design.graph.num_nodes + len(design.graph.members))
     return torch.float32 if work > _SINGLE_PRECISION_WORK and not design.tied else torch.float64
 

@@ -1,4 +1,4 @@
-"""The one optimiser: preconditioned L-BFGS over a batch of convex problems, with an optional L1 penalty.
+"""The optimiser of smooth losses: preconditioned L-BFGS over a batch of convex problems.
 
 An objective offers a rough preconditioner, and its exact curvature at a price. Renewing the curvature once the
 iterations since the last renewal have cost as much makes this Newton's method where that is cheap, and
@@ -39,18 +39,16 @@ class Objective(Protocol):
 
 
 class Penalty(NamedTuple):
-    """`Σ ridge/2·(θ − centre)² + l1·|θ|`, with the parameters outside `free` held at their start."""
+    """`Σ ridge/2·(θ − centre)²`, with the parameters outside `free` held at their start."""
 
     ridge: Tensor
     free: Tensor
     centre: Tensor | float = 0.0
-    l1: Tensor | None = None
 
 
 class Solution(NamedTuple):
     theta: Tensor
     loss: Tensor  # without the penalty
-    gradient: Tensor  # likewise
     converged: Tensor
 
 
@@ -62,26 +60,23 @@ def minimise(
     point = _Point.at(objective, penalty, start)
     history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MEMORY)
     converged = stalled = start.new_zeros(len(start), dtype=torch.bool)
-    age = 0
+    age, active = 0, penalty.free.expand_as(start)
     for iteration in range(iterations):
-        steepest, active = point.steepest(penalty)
+        steepest = point.total_gradient * active
         age += 1
         if (exact := age >= objective.curvature_cost) or not iteration:
             precondition = objective.preconditioner(point.theta, penalty.ridge, active, exact)
             history.clear()
             age = 0
         direction = -_quasi_newton(steepest, active, history, precondition)
-        if penalty.l1 is not None:
-            # A parameter at zero may leave it only downhill.
-            direction *= (point.theta != 0) | (penalty.l1 == 0) | (direction * steepest < 0)
         converged = converged | (-_dot(direction, steepest)[:, 0] < tolerance)
         if (converged | stalled).all():
             break
         direction = torch.where((converged | stalled)[:, None], 0, direction)
         reached, found = _line_search(objective, penalty, point, direction, steepest)
-        history.append((reached.theta - point.theta, reached.smooth_gradient - point.smooth_gradient))
+        history.append((reached.theta - point.theta, (reached.total_gradient - point.total_gradient) * active))
         point, stalled = reached, stalled | ~found
-    return Solution(point.theta, point.loss, point.gradient, converged)
+    return Solution(point.theta, point.loss, converged)
 
 
 def conjugate_gradients(product: Preconditioner, precondition: Preconditioner, targets: Tensor) -> Tensor:
@@ -104,34 +99,22 @@ def conjugate_gradients(product: Preconditioner, precondition: Preconditioner, t
 class _Point(NamedTuple):
     theta: Tensor
     loss: Tensor
-    gradient: Tensor
     total: Tensor
-    smooth_gradient: Tensor
+    total_gradient: Tensor
 
     @classmethod
     def at(cls, objective: Objective, penalty: Penalty, theta: Tensor) -> _Point:
         loss, gradient = objective(theta)
         offset = theta - penalty.centre
         total = loss + 0.5 * (penalty.ridge * offset.square()).sum(-1)
-        if penalty.l1 is not None:
-            total = total + (penalty.l1 * theta.abs()).sum(-1)
-        return cls(theta, loss, gradient, total, gradient + penalty.ridge * offset)
-
-    def steepest(self, penalty: Penalty) -> tuple[Tensor, Tensor]:
-        """The smallest subgradient, and which parameters may move."""
-        gradient, active = self.smooth_gradient, penalty.free.expand_as(self.theta)
-        if penalty.l1 is not None:
-            at_zero = gradient - gradient.clamp(-penalty.l1, penalty.l1)
-            gradient = torch.where(self.theta == 0, at_zero, gradient + penalty.l1 * self.theta.sign())
-            active = active & ((self.theta != 0) | (gradient != 0) | (penalty.l1 == 0))
-        return gradient * active, active
+        return cls(theta, loss, total, gradient + penalty.ridge * offset)
 
 
 def _quasi_newton(
     gradient: Tensor, active: Tensor, history: deque[tuple[Tensor, Tensor]], precondition: Preconditioner
 ) -> Tensor:
     """The two-loop recursion, confined to the active parameters."""
-    pairs = list(history) if active.all() else [(step * active, change * active) for step, change in history]
+    pairs = list(history)
     inverses = [_divide(torch.ones(()), _dot(step, change)) for step, change in pairs]
     shares = []
     for (step, change), inverse in zip(reversed(pairs), reversed(inverses), strict=True):
@@ -153,12 +136,10 @@ def _line_search(
     """Halve each problem's step until it gains. One that never does stays put."""
     for _ in range(_MOST_HALVINGS):
         theta = point.theta + direction
-        if penalty.l1 is not None:
-            theta = torch.where((theta * point.theta < 0) & (penalty.l1 > 0), 0, theta)
         trial, step = _Point.at(objective, penalty, theta), theta - point.theta
         slope = _dot(step, steepest)[:, 0]
         # Near the optimum the gain drowns in the loss's rounding, but the slopes at both ends still show it.
-        by_slopes = slope + 0.5 * _dot(step, trial.smooth_gradient - point.smooth_gradient)[:, 0]
+        by_slopes = slope + 0.5 * _dot(step, trial.total_gradient - point.total_gradient)[:, 0]
         gain = trial.total - point.total
         found = torch.where(gain.abs() <= 1e-7 * point.total.abs(), by_slopes, gain) <= 1e-4 * slope.clamp(max=0)
         if found.all():
