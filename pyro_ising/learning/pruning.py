@@ -24,19 +24,31 @@ def supported_terms(
     kept = torch.ones_like(coupling, dtype=torch.bool)
     while len(coupling):
         errors = (inverse.diagonal() * overcount[kept]).sqrt()
-        strength = coupling.abs() / errors
-        failing = strength < _NEGLIGIBLE
-        if failing.sum() < 0.1 * len(failing):
-            failing |= evidence.log_odds(graph, coupling, errors, candidates) <= 0
-        if not failing.any():
+        if (failing := _failing(graph, coupling, errors, candidates)) is None:
             break
-        stays = ~_first_to_go(graph, strength, failing)
+        stays = ~_first_to_go(graph, coupling.abs() / errors, failing)
         crossed = inverse[~stays][:, stays]
         shifts = torch.linalg.solve(inverse[~stays][:, ~stays], crossed).T
         coupling, inverse = coupling[stays] - shifts @ coupling[~stays], inverse[stays][:, stays] - shifts @ crossed
         graph = graph.select_terms(stays.nonzero()[:, 0].cpu().numpy())
         kept[kept.clone()] = stays
     return kept
+
+
+def _failing(graph: Hypergraph, coupling: Tensor, errors: Tensor, candidates: Candidates) -> Tensor | None:
+    """The unsupported terms of the highest order that has any.
+
+    Until they go they widen the errors of the lower orders, whose terms would be dropped on their account.
+    """
+    is_negligible, odds = coupling.abs() < _NEGLIGIBLE * errors, None
+    for _, terms, _ in reversed(graph.blocks(coupling.device)):
+        failing = is_negligible[terms]
+        if failing.sum() < 0.1 * len(failing):
+            odds = evidence.log_odds(graph, coupling, errors, candidates) if odds is None else odds
+            failing |= odds[terms] <= 0
+        if failing.any():
+            return torch.zeros_like(is_negligible).index_put((terms,), failing)
+    return None
 
 
 def _first_to_go(graph: Hypergraph, strength: Tensor, failing: Tensor) -> Tensor:
