@@ -16,6 +16,7 @@ nav:
   - GPUs: gpu.md
   - Limits: limits.md
   - API: api.md
+  - Speed: speed.md
   - Validation: benchmarks.md
   - Architecture: architecture.md
   - Changelog: changelog.md

@@ -12,7 +12,9 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_a_pages_examples_run_in_order(page, capsys):
-    exec(EXAMPLES[page], {})
+def test_a_pages_examples_run_in_order(page):
+    names = {}
+    exec(EXAMPLES[page], names)
     if page == "README.md":
-        assert "((0, 1), (0, 7), (1, 2), (2, 3), (3, 4), (4, 5), (5, 6), (6, 7))" in capsys.readouterr().out
+        draws = names["mcmc"].get_samples()["coupling"]
+        assert (draws.mean() - 0.4).abs() < 4 * draws.std()
