@@ -27,7 +27,7 @@ def evaluate(graph: Hypergraph, coefficients: Tensor, linear: Tensor, x: Tensor)
     dense, gathered = _split_blocks(graph, coefficients, x)
     for block in dense:
         total = total + (_times_matrix(graph, block, coefficients, x) * x).sum(-1) / block.order
-    for _, weights, factors in _gather(graph, gathered, coefficients, x):
+    for _, weights, factors in _gather(graph, gathered, coefficients, x, scatters=x.requires_grad):
         total = total + _product([*factors, weights]).sum(0)
     if not graph.num_terms:
         total = total + coefficients.sum(-1)  # zero, with the coefficients' batch shape
@@ -158,22 +158,23 @@ def _times_matrix(graph: Hypergraph, block: Block, coefficients: Tensor, x: Tens
     return total
 
 
-def _pass_length(batch: Sequence[int], num_nodes: int) -> int:
-    return max(_PASS_SIZE // max(math.prod(batch), 1), num_nodes)
+def _pass_length(batch: Sequence[int], least: int) -> int:
+    return max(_PASS_SIZE // max(math.prod(batch), 1), least)
 
 
 def _gather(
-    graph: Hypergraph, blocks: list[Block], coefficients: Tensor, x: Tensor
+    graph: Hypergraph, blocks: list[Block], coefficients: Tensor, x: Tensor, scatters: bool = True
 ) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
     """Yield members, coefficients and each member's values for some terms at a time, terms first.
 
-    With the batch last, a gather copies whole rows, which is several times faster.
+    With the batch last, a gather copies whole rows, which is several times faster. A pass that `scatters` back to
+    the nodes costs as much as they are many, so it takes at least that many terms.
     """
     if not blocks:
         return
     batch = broadcast_batches(parameters=shape_of(coefficients)[:-1], spins=shape_of(x)[:-1])
     by_node = _last_axis_first(x, len(batch)).contiguous()
-    step = _pass_length(batch, graph.num_nodes)
+    step = _pass_length(batch, graph.num_nodes if scatters else 1)
     for block in blocks:
         weights = _last_axis_first(_select(graph, block, coefficients), len(batch))
         for members, part in zip(block.members.split(step, 1), weights.split(step), strict=True):

@@ -59,7 +59,9 @@ def flip_clusters(model: Parameters, spins: Tensor) -> Tensor:
     blocking, earlier = blocking_for(sets, chains), _earlier_neighbours(model.graph)
     start, field = as_array(spins).reshape(-1, num_nodes), as_array(model.field)
     seeds = as_array(draw_seeds((len(start),), spins.device)).view(np.uint64)
-    chances = as_array((-2 * model.coupling.abs()).expm1().copysign(model.coupling) * 2.0**31)
+    # In NumPy, because torch would wake its own threads, which then spin on the cores that ours need.
+    coupling = as_array(model.coupling)
+    chances = np.copysign(np.expm1(-2 * np.abs(coupling)), coupling) * np.float32(2**31)
     result = np.empty_like(start)
 
     def run(share: slice) -> None:
