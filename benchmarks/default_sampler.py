@@ -1,14 +1,13 @@
 """The default sampler on hard models, against closed forms, enumeration and long runs, and its cost on easy ones."""
 
 import os
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import torch
 from scipy import stats
 
-from benchmarks import workloads
+from benchmarks import datasets
 from benchmarks.common import best_time, show, timed, two_sample_z, z_score
 from pyro_ising import Auto, Glauber, Ising, MixingError, Topology, fit, models
 from pyro_ising.batching import Batch
@@ -84,7 +83,7 @@ def hard_cases():
 
     against = {"SK 64 at β = 2": models.sherrington_kirkpatrick(64, 2.0)}
     if "PYRO_ISING_DATA" in os.environ:
-        graph, fans = workloads.lastfm(Path(os.environ["PYRO_ISING_DATA"]) / "lastfm", "Avril Lavigne")
+        graph, fans = datasets.lastfm("Avril Lavigne")
         against["Avril Lavigne"] = fit(fans, graph, tied=True).model
     for name, ising in against.items():
         records = long_tempering(ising, 8000)

@@ -1,7 +1,6 @@
 """Random models to recover, each with its number of rows."""
 
 import networkx as nx
-import pandas as pd
 import torch
 
 from pyro_ising import Ising, Topology, models
@@ -55,11 +54,3 @@ def planted(triples=4):
     while len(extra) < triples:
         extra.add(tuple(sorted(torch.randperm(36)[:3].tolist())))
     return Ising(Topology(36, [*Topology.grid(6, 6).terms, *extra]), 0.3), 10_000
-
-
-def lastfm(folder, artist):
-    """Real data: the friendships, and who lists the artist."""
-    graph = nx.from_pandas_edgelist(pd.read_csv(folder / "user_friends.dat", sep="\t"), "userID", "friendID")
-    names = pd.read_csv(folder / "artists.dat", sep="\t", index_col="name", usecols=["id", "name"], quoting=3)
-    fans = pd.read_csv(folder / "user_artists.dat", sep="\t").groupby("artistID").userID.get_group(names.id[artist])
-    return graph, pd.Index(graph.nodes).isin(fans)

@@ -20,7 +20,7 @@ class Chain:
     Attributes:
         sweeps: How many sweeps have been run.
 
-    Example:
+    Examples:
         >>> chain = Ising(Topology.grid(4, 4), 0.3).chain((8,), start=torch.ones(16))
         >>> chain.run(100).shape, chain.trajectory(50, thin=2).shape, chain.sweeps
         (torch.Size([8, 16]), torch.Size([50, 8, 16]), 200)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
+from pyro_ising.caching import on_disk
 from pyro_ising.hypergraph import Hypergraph, Indices
 
 
@@ -13,7 +14,8 @@ def colour(graph: Hypergraph) -> Indices:
     return _first_free_colours(*graph.terms_by_node(), graph.offsets, graph.members)
 
 
-@njit(cache=True)
+@on_disk
+@njit
 def _first_free_colours(starts: Indices, terms: Indices, offsets: Indices, members: Indices) -> Indices:
     num_nodes = len(starts) - 1
     colours = np.empty(num_nodes, np.int64)

@@ -61,7 +61,7 @@ class Ising(TorchDistribution):
             gradient is the likelihood's though its value is not; for SVI and training loops.
         sampler: `Auto()` by default, or `Glauber(sweeps)` or `Persistent(chains, sweeps)`.
 
-    Example:
+    Examples:
         >>> ising = Ising(Topology.grid(3, 3), coupling=0.3, field=0.1)
         >>> ising.log_prob(ising.sample((5,))).shape
         torch.Size([5])
@@ -114,7 +114,7 @@ class Ising(TorchDistribution):
         The matrix is symmetric with a zero diagonal, and may be batched or a labelled frame. Its non-zero
         entries become the terms, or all pairs do if it needs gradients.
 
-        Example:
+        Examples:
             >>> Ising.from_matrix([[0.0, 0.5], [0.5, 0.0]]).coupling
             tensor([0.5000])
         """
@@ -181,7 +181,7 @@ class Ising(TorchDistribution):
     def draw(self, sample_shape: Sequence[int] = (), given: Given = None) -> Draws:
         """`sample`, with reports of the methods chosen, why, and what they guarantee.
 
-        Example:
+        Examples:
             >>> print(Ising(Topology.grid(2, 2), 1.0).draw((10,)))
             exact: enumeration of 16 states (the model is small or thin enough)
         """
@@ -201,7 +201,7 @@ class Ising(TorchDistribution):
     def log_partition(self, stderr: float = 0.1) -> LogPartition:
         """log Z: exact within reach, and otherwise annealed until its error is under `stderr`. It has gradients.
 
-        Example:
+        Examples:
             >>> Ising(Topology.grid(1, 2), 1.0).log_partition()
             LogPartition(value=tensor(1.8201), stderr=tensor(0.))
         """
@@ -229,7 +229,7 @@ class Ising(TorchDistribution):
     def condition(self, values: Mapping[Label, float | Tensor]) -> Ising:
         """The model on the other nodes, given these spins, which may be batched tensors.
 
-        Example:
+        Examples:
             >>> Ising(Topology("a b c".split(), [("a", "b", "c")]), 0.5).condition({"a": -1}).coupling
             tensor([-0.5000])
         """

@@ -37,7 +37,7 @@ def ferromagnet(
 ) -> Ising:
     """The square lattice with one coupling.
 
-    Example:
+    Examples:
         >>> models.ferromagnet(8, 8, 0.4).topology
         Topology(64 nodes, 128 terms)
     """
@@ -56,7 +56,7 @@ def diluted_ferromagnet(
 ) -> Ising:
     """The square lattice with the share `dilution` of its edges removed at random.
 
-    Example:
+    Examples:
         >>> models.diluted_ferromagnet(7, 7, 0.8, dilution=0.3).topology
         Topology(49 nodes, 69 terms)
     """
@@ -69,7 +69,7 @@ def diluted_ferromagnet(
 def curie_weiss(n: int, beta: float, field: Values = 0.0, **options: Any) -> Ising:
     """All pairs coupled by `beta / n`. It orders above `beta = 1`.
 
-    Example:
+    Examples:
         >>> models.curie_weiss(3, 1.5).coupling
         tensor([0.5000, 0.5000, 0.5000])
     """
@@ -79,7 +79,7 @@ def curie_weiss(n: int, beta: float, field: Values = 0.0, **options: Any) -> Isi
 def sherrington_kirkpatrick(n: int, beta: float, field: Values = 0.0, **options: Any) -> Ising:
     """All pairs coupled by `N(0, beta² / n)`. It is a glass above `beta = 1`.
 
-    Example:
+    Examples:
         >>> models.sherrington_kirkpatrick(64, 2.0).topology
         Topology(64 nodes, 2016 terms)
     """
@@ -98,7 +98,7 @@ def edwards_anderson(
 ) -> Ising:
     """The square lattice with couplings `N(0, beta²)`, or `±beta` if bimodal.
 
-    Example:
+    Examples:
         >>> models.edwards_anderson(4, 4, 0.5, bimodal=True).coupling.abs().unique()
         tensor([0.5000])
     """
@@ -110,7 +110,7 @@ def edwards_anderson(
 def hopfield(patterns: Data, beta: float, field: Values = 0.0, **options: Any) -> Ising:
     """Hebb's rule, `beta / n · Σ_patterns ξ_u·ξ_v`, for patterns `(count, n)`.
 
-    Example:
+    Examples:
         >>> models.hopfield([[1, 1, -1]], beta=3.0).coupling
         tensor([ 1., -1., -1.])
     """
@@ -130,7 +130,7 @@ def p_spin(n: int, p: int, beta: float, field: Values = 0.0, *, terms: int | Non
     By default all such terms, with variance `beta²·p! / (2·n^(p−1))`. Given a number of `terms`, that many
     distinct random ones, with variance `beta²`.
 
-    Example:
+    Examples:
         >>> models.p_spin(100, 3, 1.0, terms=80).topology
         Topology(100 nodes, 80 terms)
     """
@@ -157,7 +157,7 @@ def restricted_boltzmann(
 ) -> Ising:
     """Visible spins `"v0", "v1", …` joined to hidden ones `"h0", "h1", …` by `weights[..., visible, hidden]`.
 
-    Example:
+    Examples:
         >>> models.restricted_boltzmann(torch.ones(2, 1)).topology.terms
         (('v0', 'h0'), ('v1', 'h0'))
     """
@@ -185,7 +185,7 @@ def persuaded_grid(rows: int, cols: int, tau: float, sample_shape: Sequence[int]
     Start from fair coins and visit the sites row by row. Each overwrites each of the six later sites within
     Manhattan distance 2 with its own value, independently with probability `tau`.
 
-    Example:
+    Examples:
         >>> models.persuaded_grid(40, 40, 0.04, (10,)).shape
         torch.Size([10, 1600])
     """

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Draws(Displayed):
     """Spins, with a report for each method that made some of them. Print it to read the reports.
 
-    Example:
+    Examples:
         >>> Ising(Topology.grid(2, 2), 1.0).draw((10,)).guarantee
         'exact'
     """
@@ -49,7 +49,7 @@ class Draws(Displayed):
 class LogPartition(NamedTuple):
     """log Z, and its standard error, which is 0 where the value is exact.
 
-    Example:
+    Examples:
         >>> value, stderr = Ising(Topology(1, []), 0.0).log_partition()
         >>> value.exp(), stderr
         (tensor(2.), tensor(0.))
@@ -62,7 +62,7 @@ class LogPartition(NamedTuple):
 class BestState(Tensor):
     """A tensor of spins whose attribute `exact` says whether it is proved best, or only the best found.
 
-    Example:
+    Examples:
         >>> Ising(Topology.grid(1, 2), -1.0, [0.5, 0.0]).most_likely()
         tensor([ 1., -1.]) (exact)
     """

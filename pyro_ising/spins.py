@@ -34,7 +34,7 @@ class Spins:
         labels: The node of each column.
         coding: The values that were read as −1 and as +1. One that never occurs may be None.
 
-    Example:
+    Examples:
         >>> read_spins([[2, 1]], positive=1).coding
         (2.0, 1)
     """
@@ -56,7 +56,7 @@ def as_spins(data: Data, topology: TopologyLike | None = None, *, positive: Hash
             without any spaces around it.
         positive: The value that means +1, for a table with any other two values.
 
-    Example:
+    Examples:
         >>> as_spins([[0, 1], [1, None]])
         tensor([[-1.,  1.],
                 [ 1., nan]])
@@ -67,7 +67,7 @@ def as_spins(data: Data, topology: TopologyLike | None = None, *, positive: Hash
 def read_spins(data: Data, topology: TopologyLike | None = None, *, positive: Hashable = None) -> Spins:
     """`as_spins`, with the labels and the coding.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> table = read_spins(pd.DataFrame({"sad": ["Yes", "no"], "tired": ["no", "no"]}))
         >>> table.labels, table.coding

@@ -35,7 +35,7 @@ class Topology:
         nodes: A count, for the nodes `0 … count − 1`, or distinct labels.
         terms: Tuples of two or more distinct labels. No set of nodes may appear twice.
 
-    Example:
+    Examples:
         >>> Topology(["a", "b", "c"], [("a", "b"), ("a", "b", "c")])
         Topology(3 nodes, 2 terms)
     """
@@ -59,7 +59,7 @@ class Topology:
         Each node's term to the right comes before its term downwards. A side shorter than three doesn't
         wrap, because that would repeat a term.
 
-        Example:
+        Examples:
             >>> Topology.grid(2, 2).terms
             ((0, 1), (0, 2), (1, 3), (2, 3))
         """
@@ -77,7 +77,7 @@ class Topology:
     def complete(cls, nodes: int | Iterable[Label], order: int = 2) -> Topology:
         """All terms of size 2 … `order`: smaller terms first, each size in lexicographic order.
 
-        Example:
+        Examples:
             >>> Topology.complete(3, order=3).terms
             ((0, 1), (0, 2), (1, 2), (0, 1, 2))
         """
@@ -94,7 +94,7 @@ class Topology:
     def from_networkx(cls, graph: nx.Graph[Any]) -> Topology:
         """The graph's nodes and edges in its own order. Attributes, weights included, are not read.
 
-        Example:
+        Examples:
             >>> import networkx as nx
             >>> Topology.from_networkx(nx.path_graph("abc")).terms
             (('a', 'b'), ('b', 'c'))
@@ -161,7 +161,7 @@ class Topology:
     def within(self, k: int) -> Topology:
         """The pairs at graph distance 1 … `k`, in lexicographic order. Nodes that share a term are neighbours.
 
-        Example:
+        Examples:
             >>> Topology.grid(1, 4).within(2).terms
             ((0, 1), (0, 2), (1, 2), (1, 3), (2, 3))
         """

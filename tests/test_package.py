@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ ROOT = Path(pyro_ising.__file__).parent
 # From the bottom up. A module may import from its own layer and those below.
 LAYERS = [
     {
+        "caching",
         "colouring",
         "display",
         "forking",
@@ -81,3 +83,15 @@ def public_objects():
 def test_every_public_name_has_an_example():
     documented = ((name, value) for name, value in public_objects() if callable(value))
     assert [name for name, value in documented if ">>>" not in (value.__doc__ or "")] == []
+
+
+def test_it_works_where_numba_has_nowhere_to_cache():
+    script = (
+        "from pyro_ising import Topology, colouring; assert colouring.colour(Topology.grid(2, 2).hypergraph).max() == 1"
+    )
+    # This locator takes only code in a notebook, so none is found, as on a read-only system.
+    subprocess.run(
+        [sys.executable, "-c", script],
+        check=True,
+        env=os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"},
+    )

@@ -23,3 +23,16 @@ def test_version_1():
     for name, fitted in saved["fits"].items():
         np.testing.assert_allclose(fitted.summary()[["estimate", "se"]], expected["estimates"][name], rtol=1e-5)
         assert fitted.refit(ising.sample((300,))).converged
+
+
+def test_version_2():
+    saved = pickle.loads((Path(__file__).parent / "saved" / "version_2.pickle").read_bytes())
+    for name, result in saved["results"].items():
+        table = result.summary().select_dtypes("number").drop(columns="se", errors="ignore")
+        np.testing.assert_allclose(table, saved["expected"][name], rtol=1e-5, atol=1e-7)
+        assert result.coding == ("no", "yes")
+    post, fitted = saved["results"]["posterior"], saved["results"]["decimate"]
+    assert post.model.topology.terms == fitted.model.topology.terms == (("a", "b"), ("b", "c"))
+    assert post.draws.sample().shape == (200, 3)
+    assert fitted.path.num_terms[-1] == 0
+    assert (fitted.coupling_se > 0).all()

@@ -45,7 +45,7 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
     Returns:
         A model for NUTS or a full-rank guide. Sites that are left unobserved draw from the unadjusted distribution.
 
-    Example:
+    Examples:
         >>> import pyro.distributions as dist
         >>> lattice = Topology.grid(20, 20)
         >>> def model(spins):

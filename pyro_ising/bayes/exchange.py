@@ -39,7 +39,7 @@ class Exchange(MCMCKernel):
         model: A Pyro model with continuous latents. Its Ising sites may be masked, but not scaled or subsampled.
         steps: Proposals for each draw. By default, as many as there are latents.
 
-    Example:
+    Examples:
         >>> import pyro.distributions as dist
         >>> lattice = Topology.grid(20, 20)
         >>> def model(spins):

@@ -14,6 +14,7 @@ from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pyro_ising.caching import on_disk
 from pyro_ising.learning.design import Design
 from pyro_ising.sampling.kernels.threads import run_in_shares
 
@@ -114,7 +115,8 @@ def _sparse_inverse_root(design: Design, fields: Matrix, ridge: float) -> Matrix
     return csr_array((roots.ravel(), (rows.ravel(), columns.ravel())), fields.shape)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@on_disk
+@njit(nogil=True, error_model="numpy")
 def _scan(
     starts: NDArray[np.uint32],
     columns: NDArray[np.uint32],

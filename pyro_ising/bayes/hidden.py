@@ -46,7 +46,7 @@ class HiddenSpinGuide:
     Attributes:
         guide: The guide for the other latent sites.
 
-    Example:
+    Examples:
         >>> import pyro.distributions as dist
         >>> def model(seen):
         ...     spins = pyro.sample("spins", Ising(Topology.grid(4, 4), 0.3, likelihood="unnormalized"))

@@ -82,7 +82,7 @@ def posterior(
 
     The other arguments are those of `fit`.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.grid(1, 4), 0.5).sample((1000,))
         >>> post = posterior(data, prior=priors.SpikeAndSlab())
         >>> post.coupling.shape, post.model.topology.terms

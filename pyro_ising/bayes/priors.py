@@ -35,7 +35,7 @@ _RELAXATION_WIDTH = 0.1
 class Prior(ABC):
     """What the priors share: a scale, and `sample`.
 
-    Example:
+    Examples:
         >>> priors.Laplace({2: 0.5, 3: 0.1}).scale_of(3)
         0.1
     """
@@ -73,7 +73,7 @@ class Prior(ABC):
 class Normal(Prior):
     """Independent normal couplings of standard deviation `scale`.
 
-    Example:
+    Examples:
         >>> priors.Normal({2: 0.5, 3: 0.1}).sample("coupling", Topology.complete(4, order=3)).shape
         torch.Size([10])
     """
@@ -86,7 +86,7 @@ class Normal(Prior):
 class Laplace(Prior):
     """Independent couplings of density `exp(−|coupling| / scale)`, whose posterior mode is the lasso.
 
-    Example:
+    Examples:
         >>> priors.Laplace(0.1).sample("coupling", Topology.complete(4)).shape
         torch.Size([6])
     """
@@ -106,7 +106,7 @@ class Horseshoe(Prior):
         expected_edges: How many couplings should exceed 0.1 beforehand. By default one for each node, or half the
             terms if that is fewer.
 
-    Example:
+    Examples:
         >>> priors.Horseshoe(expected_edges=5).sample("coupling", Topology.complete(10)).shape
         torch.Size([45])
     """
@@ -135,7 +135,7 @@ class SpikeAndSlab(Prior):
         expected_edges: States `inclusion` as a number of terms. With neither, it is one for each node, or half the
             terms if that is fewer.
 
-    Example:
+    Examples:
         >>> priors.SpikeAndSlab(inclusion=0.2, scale=0.4).sample("coupling", Topology.complete(4)).shape
         torch.Size([6])
     """

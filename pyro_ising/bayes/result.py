@@ -37,7 +37,7 @@ class Posterior(ParameterDraws):
         method: The method that made them, never `"auto"`.
         prior: The prior on the couplings.
 
-    Example:
+    Examples:
         >>> post = posterior(Ising(Topology.complete(3), 0.5).sample((500,)), draws=200)
         >>> post.converged, post.field.shape, list(post.summary().columns)
         (True, torch.Size([200, 3]), ['mean', 'sd', '2.5%', '97.5%', 'r_hat', 'ess'])

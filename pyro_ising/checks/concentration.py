@@ -20,7 +20,7 @@ def dobrushin_margin(model: Ising) -> Tensor:
 
     A term of order k counts k − 1 times at each of its nodes.
 
-    Example:
+    Examples:
         >>> dobrushin_margin(Ising(Topology.grid(5, 5), 0.1))
         tensor(0.6013)
     """
@@ -30,7 +30,7 @@ def dobrushin_margin(model: Ising) -> Tensor:
 def mixing_time(model: Ising) -> Tensor:
     """`n·log(n) / η`, in single-site steps, of which a sweep has n.
 
-    Example:
+    Examples:
         >>> mixing_time(Ising(Topology.grid(5, 5), 0.1)).round()
         tensor(134.)
     """
@@ -41,7 +41,7 @@ def mixing_time(model: Ising) -> Tensor:
 def least_radius(model: Ising, statistic: Multilinear) -> Tensor:
     """The radius from which Theorem 2 holds: `300·‖a‖∞·n·log²(n) / η + 2`.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(40, 40)
         >>> f"{least_radius(Ising(lattice, 0.1), Multilinear(lattice)):.1e}"
         '4.3e+07'
@@ -59,7 +59,7 @@ def tail_bound(model: Ising, statistic: Multilinear, radius: float | Tensor) -> 
 
     The bound is returned as stated, even where it exceeds 1.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(40, 40)
         >>> f"{tail_bound(Ising(lattice, 0.1), Multilinear(lattice), 2e8):.3f}"
         '0.014'
@@ -77,7 +77,7 @@ def concentration_radius(model: Ising, statistic: Multilinear | TwoSample) -> Te
     Theorems 3 and 4 give it only up to constants. Under a field it holds for bilinear statistics alone, and
     those must have `center="mean"` or be a `TwoSample`.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(40, 40)
         >>> f"{concentration_radius(Ising(lattice, 0.1, 0.5), Multilinear(lattice, center='mean')):.1e}"
         '1.4e+05'

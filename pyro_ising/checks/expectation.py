@@ -22,7 +22,7 @@ def expectation(model: Ising, statistic: Statistic, given: Given = None, *, draw
         statistic: A callable from spins `(..., nodes)` to `(...)` or `(..., k)`.
         given: Spins to condition on, as in `Ising.sample`.
 
-    Example:
+    Examples:
         >>> coupling = torch.zeros(1, requires_grad=True)
         >>> expectation(Ising(Topology.complete(2), coupling), lambda x: x.prod(-1)).backward()
         >>> coupling.grad

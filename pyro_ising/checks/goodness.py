@@ -40,7 +40,7 @@ class GoodnessOfFit(Displayed):
         names: A name for each of the statistic's values.
         coding: The data's values that were read as −1 and +1.
 
-    Example:
+    Examples:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
         >>> goodness_of_fit(model.sample((100,)), model, statistics.means, replicates=99).null.shape
         torch.Size([99, 9])
@@ -95,7 +95,7 @@ def goodness_of_fit(
         sampler: Draws the replicates. By default, the model's own.
         positive: The value that means +1, as in `as_spins`. A `Fit` knows its own.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(20, 20)
         >>> spins = models.persuaded_grid(20, 20, 0.2)
         >>> test = goodness_of_fit(spins, fit(spins, lattice, tied=True), neighbor_correlation(lattice, 2))
@@ -141,7 +141,7 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
         critical_coupling: Where the graph's high-temperature phase ends. On the square lattice it is
             `models.SQUARE_LATTICE_CRITICAL_COUPLING`.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(20, 20)
         >>> rejected_by_mple(fit(Ising(lattice, 0.1).sample(), lattice, tied=True), 0.4407)
         tensor(False)

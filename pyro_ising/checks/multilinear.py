@@ -40,7 +40,7 @@ class Multilinear:
         center: Values, or a name that a check resolves against the model under test: `"fitted"` is
             `tanh(field)`, as in the paper's experiments, and `"mean"` is E[x], as in its Theorem 3.
 
-    Example:
+    Examples:
         >>> Multilinear(Topology(3, [(0, 1), (0, 1, 2)]), [1.0, 10.0])(torch.tensor([1.0, 1.0, -1.0]))
         tensor(-9.)
     """
@@ -101,7 +101,7 @@ class Multilinear:
 def neighbor_correlation(topology: TopologyLike, distance: int = 1, *, center: Center = 0.0) -> Multilinear:
     """The paper's Z_k: `Σ (x_u − center)(x_v − center)` over the pairs within that graph distance, each once.
 
-    Example:
+    Examples:
         >>> neighbor_correlation(Topology.grid(1, 3), distance=2)(torch.ones(3))
         tensor(3.)
     """
@@ -113,7 +113,7 @@ class TableStatistic:
 
     A check can tell that from the result's shape, unless it has as many values as the table has rows.
 
-    Example:
+    Examples:
         >>> spread = TableStatistic(lambda table: table.sum(-1).var(-1))
         >>> spread(torch.tensor([[1.0, 1.0], [-1.0, -1.0]]))
         tensor(8.)
@@ -137,7 +137,7 @@ class TwoSample(TableStatistic):
     The difference centres the spins without knowing their mean. With more than two rows it is the average over
     all pairs of them.
 
-    Example:
+    Examples:
         >>> TwoSample(Topology.grid(1, 2))(torch.tensor([[1.0, 1.0], [-1.0, -1.0]]))
         tensor(4.)
     """

@@ -36,7 +36,7 @@ class PredictiveCheck(Displayed):
         names: A name for each of the statistic's values.
         coding: The data's values that were read as −1 and +1.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.complete(3), 0.2).sample((100,))
         >>> posterior_predictive(data, posterior(data), statistics.triplet_correlations).names
         ('triplet_correlations[0, 1, 2]',)
@@ -79,7 +79,7 @@ def posterior_predictive(
         weights: How many times each row counts. Data that a `Posterior` was drawn for keep its weights.
         positive: The value that means +1, as in `as_spins`. A `Posterior` knows its own.
 
-    Example:
+    Examples:
         >>> chain = Topology.grid(1, 4)
         >>> draws = Ising(chain, 0.5 + 0.02 * torch.randn(200, 1))
         >>> posterior_predictive(Ising(chain, 0.5).sample((300,)), draws, statistics.active_counts).replicated.shape

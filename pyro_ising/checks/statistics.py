@@ -20,7 +20,7 @@ MAX_CORRELATIONS = 2_000_000
 def means(spins: Tensor) -> Tensor:
     """Each spin.
 
-    Example:
+    Examples:
         >>> statistics.means(torch.tensor([1.0, -1.0]))
         tensor([ 1., -1.])
     """
@@ -30,7 +30,7 @@ def means(spins: Tensor) -> Tensor:
 def pair_correlations(spins: Tensor) -> Tensor:
     """The product of each pair, in lexicographic order.
 
-    Example:
+    Examples:
         >>> statistics.pair_correlations(torch.tensor([1.0, -1.0, 1.0]))
         tensor([-1.,  1., -1.])
     """
@@ -40,7 +40,7 @@ def pair_correlations(spins: Tensor) -> Tensor:
 def triplet_correlations(spins: Tensor) -> Tensor:
     """The product of each triple, in lexicographic order.
 
-    Example:
+    Examples:
         >>> statistics.triplet_correlations(torch.tensor([1.0, 1.0, 1.0, -1.0]))
         tensor([ 1., -1., -1., -1.])
     """
@@ -50,7 +50,7 @@ def triplet_correlations(spins: Tensor) -> Tensor:
 def active_counts(spins: Tensor) -> Tensor:
     """Whether 0, 1, … n spins are +1. Averaged over rows, that is the distribution of the number of active spins.
 
-    Example:
+    Examples:
         >>> statistics.active_counts(torch.tensor([1.0, -1.0]))
         tensor([0., 1., 0.])
     """

@@ -20,7 +20,7 @@ from pyro_ising.validation import Values, as_real_tensors, with_last_axis
 class BinaryParameters(NamedTuple):
     """`log_weight = offset + Σ_v thresholds[v]·z_v + Σ_t weights[t]·Π_{v∈t} z_v`, with `z = (x + 1) / 2`.
 
-    Example:
+    Examples:
         >>> interop.to_binary(Ising(Topology.complete(2), 0.5)).matrix
         tensor([[0., 2.],
                 [2., 0.]])
@@ -42,7 +42,7 @@ def to_binary(model: ModelLike) -> BinaryParameters:
 
     A term of three or more spins gives weight to all its subsets. Those that the model lacks follow its own terms.
 
-    Example:
+    Examples:
         >>> binary = interop.to_binary(Ising(Topology(3, [(0, 1, 2)]), 1.0))
         >>> binary.topology.terms, binary.weights
         (((0, 1, 2), (0, 1), (0, 2), (1, 2)), tensor([ 8., -4., -4., -4.]))
@@ -56,7 +56,7 @@ def from_binary(topology: TopologyLike, weights: Values, thresholds: Values = 0.
 
     Shapes are those of `Ising`'s parameters. Subsets of terms are added as in `to_binary`.
 
-    Example:
+    Examples:
         >>> model = interop.from_binary(Topology.complete(2), 2.0, -1.0)
         >>> model.coupling, model.field
         (tensor([0.5000]), tensor([0., 0.]))
@@ -71,7 +71,7 @@ def from_binary(topology: TopologyLike, weights: Values, thresholds: Values = 0.
 def from_binary_matrix(matrix: Values, thresholds: Values = 0.0, **options: Any) -> Ising:
     """`from_binary` for a symmetric matrix that counts each pair once, such as IsingFit's `weiadj`.
 
-    Example:
+    Examples:
         >>> interop.from_binary_matrix([[0, 2], [2, 0]], [-1, -1]).coupling
         tensor([0.5000])
     """

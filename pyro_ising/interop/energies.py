@@ -25,7 +25,7 @@ def to_dimod(model: ModelLike, vartype: VartypeLike = "SPIN") -> Any:
     Returns:
         A `BinaryQuadraticModel`, or a `BinaryPolynomial` if a term has three or more nodes.
 
-    Example:
+    Examples:
         >>> float(interop.to_dimod(Ising(Topology.complete(2), 0.5)).energy({0: 1, 1: 1}))
         -0.5
     """
@@ -57,7 +57,7 @@ def from_dimod(model: Any, beta: float = 1.0, *, dtype: torch.dtype = torch.floa
 
     Either vartype is taken, and a binary variable's 1 is spin +1. A quadratic model's variables keep their order.
 
-    Example:
+    Examples:
         >>> import dimod
         >>> interop.from_dimod(dimod.BQM.from_ising({}, {("a", "b"): -1.0}), beta=0.5).coupling
         tensor([0.5000], dtype=torch.float64)

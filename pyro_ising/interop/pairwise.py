@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def to_matrix(model: ModelLike) -> Tensor:
     """The symmetric couplings `(..., nodes, nodes)`, with gradients. `Ising.from_matrix` is the inverse.
 
-    Example:
+    Examples:
         >>> interop.to_matrix(Ising(Topology.complete(2), 0.5))
         tensor([[0.0000, 0.5000],
                 [0.5000, 0.0000]])
@@ -31,7 +31,7 @@ def to_matrix(model: ModelLike) -> Tensor:
 def to_networkx(model: ModelLike, *, weight: str = "weight", field: str = "field") -> nx.Graph[Any]:
     """A graph with each coupling as an edge's attribute `weight`, and each field as a node's attribute `field`.
 
-    Example:
+    Examples:
         >>> list(interop.to_networkx(Ising(Topology.complete(["a", "b"]), -0.5)).edges(data=True))
         [('a', 'b', {'weight': -0.5})]
     """
@@ -61,7 +61,7 @@ def from_networkx(
 
     Every edge needs a weight. A node without the attribute `field` has no field.
 
-    Example:
+    Examples:
         >>> import networkx as nx
         >>> interop.from_networkx(nx.Graph([("a", "b", {"weight": -0.5})])).coupling
         tensor([-0.5000], dtype=torch.float64)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def to_frame(model: ModelLike) -> pd.DataFrame:
     """A row for each node's field and then for each term, in the columns `node_1`, `node_2`, … and `weight`.
 
-    Example:
+    Examples:
         >>> interop.to_frame(Ising(Topology.complete(["a", "b"]), 0.5, [0.25, 0.0]))
           node_1 node_2  weight
         0      a   None    0.25
@@ -55,7 +55,7 @@ def from_frame(
             one column of tuples. By default, the columns `node_1`, `node_2`, … of `to_frame`.
         weight: The column of couplings and fields.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> edges = pd.DataFrame({"from": ["b"], "to": ["a"], "J": [0.5]})
         >>> interop.from_frame(edges, ["from", "to"], "J").topology.nodes

@@ -33,7 +33,7 @@ class Bootstrap(ParameterDraws):
         separated: For each replicate, whether a prior had to keep some estimate finite.
         converged: For each replicate, whether its optimiser converged.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.grid(1, 3), 0.5).sample((500,))
         >>> list(bootstrap(data, fit(data), 100).summary().columns)
         ['estimate', 'sd', '2.5%', '97.5%', 'selected']
@@ -91,7 +91,7 @@ def bootstrap(
             resampled, but for a tied fit to fewer than 50 of them, such as a single network.
         weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology(3, [(0, 1)]), 0.5).sample((500,))
         >>> (bootstrap(data, decimate(data), 20).selection_frequency > 0.5).tolist()
         [True, False, False]

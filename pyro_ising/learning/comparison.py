@@ -36,7 +36,7 @@ class Comparison(Displayed):
         topology: The terms that were compared.
         coupling: Both groups' couplings on those terms, `(1 + permutations, 2, terms)`, with the real split first.
 
-    Example:
+    Examples:
         >>> groups = Ising(Topology.grid(1, 3), 0.5).sample((2, 200))
         >>> list(compare(*groups, permutations=19).summary().columns)
         ['first', 'second', 'difference', 'p_value', 'adjusted_p_value']
@@ -134,7 +134,7 @@ def compare(
         estimator: A function from a table to a `Fit`, such as `decimate` or `partial(lasso, rule="and")`.
         weights: How many times each row of each group counts.
 
-    Example:
+    Examples:
         >>> first, second = (Ising(Topology.grid(1, 3), [0.5, last]).sample((500,)) for last in (0.5, -0.5))
         >>> (compare(first, second, permutations=99).adjusted_p_value <= 0.01).tolist()
         [False, False, True]

@@ -49,7 +49,7 @@ def decimate(
 
     The other arguments are those of `fit`.
 
-    Example:
+    Examples:
         >>> chain = Topology.grid(1, 5)
         >>> decimate(Ising(chain, 0.5).sample((1000,))).model.topology.terms
         ((0, 1), (1, 2), (2, 3), (3, 4))

@@ -70,7 +70,7 @@ def fit(
             `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`.
         positive: The value that means +1, as in `as_spins`.
 
-    Example:
+    Examples:
         >>> lattice = Topology.grid(40, 40)
         >>> fitted = fit(Ising(lattice, 0.3).sample(), lattice, tied=True)
         >>> bool((fitted.model.coupling[0] - 0.3).abs() < 0.07)

@@ -39,7 +39,7 @@ def find_interactions(data: Data, fitted: Fit, order: int = 3, *, weights: Data 
         fitted: A fit to these data, from `fit`, `lasso` or `decimate`.
         weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology(5, [(0, 1), (1, 2, 3)]), 0.5).sample((2000,))
         >>> find_interactions(data, fit(data)).model.topology.terms
         ((0, 1), (1, 2, 3))
@@ -84,7 +84,7 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
     Returns:
         A frame with the columns `triplet` and `error`, which is the data's correlation less the model's.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology(5, [(1, 2, 3)]), 0.5).sample((2000,))
         >>> triplet_errors(data, fit(data)).triplet[0]
         (1, 2, 3)

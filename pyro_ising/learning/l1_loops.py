@@ -12,6 +12,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from pyro_ising.caching import on_disk
 from pyro_ising.hypergraph import Indices
 
 Floats = NDArray[np.float32]
@@ -273,7 +274,8 @@ def _descend(
     return loss, False
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@on_disk
+@njit(nogil=True, error_model="numpy")
 def minimise_problems(
     links: Links,
     problems: Indices,

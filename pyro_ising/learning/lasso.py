@@ -64,7 +64,7 @@ def lasso(
 
     The other arguments are those of `fit`.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.grid(1, 4), 0.5).sample((1000,))
         >>> lasso(data, penalty=0.3).model.topology.terms
         ((0, 1), (1, 2), (2, 3))

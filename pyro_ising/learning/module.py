@@ -41,7 +41,7 @@ class IsingModule(nn.Module):
         kept: Which terms haven't been pruned. The others' entries in `coupling` are ignored.
         visible, hidden: The labels of the nodes that data hold, and of the rest.
 
-    Example:
+    Examples:
         >>> layer, network = IsingModule(Topology.complete(3)), torch.nn.Linear(5, 3)
         >>> inputs, labels = torch.randn(32, 5), torch.randint(2, (32, 3))
         >>> layer.loss(layer(network(inputs)), labels).backward()

@@ -32,7 +32,7 @@ class Path(Displayed):
         penalties: For `lasso`, each step's penalty.
         criterion: For `lasso`, each step's extended BIC or held-out loss. Lower is better.
 
-    Example:
+    Examples:
         >>> path = decimate(Ising(Topology.grid(1, 4), 0.5).sample((1000,))).path
         >>> path.num_terms[[0, path.chosen, -1]]
         tensor([6, 3, 0])

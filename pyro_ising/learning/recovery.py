@@ -28,7 +28,7 @@ class Recovery(Displayed):
         missed: The truth's terms that the estimate lacks.
         coupling_error: The root of the couplings' summed squared errors, over the root of the true ones' squares.
 
-    Example:
+    Examples:
         >>> found = recovery(Ising(Topology.complete(3), 0.5), Ising(Topology.grid(1, 3), 0.5))
         >>> found.false, found.errors
         (((0, 2),), 1)
@@ -56,7 +56,7 @@ class Recovery(Displayed):
 def recovery(estimate: Fit | Ising, truth: Ising) -> Recovery:
     """Compare two models' terms, by label and in any order. A term with a coupling of zero counts as absent.
 
-    Example:
+    Examples:
         >>> recovery(Ising(Topology(3, [(1, 0), (0, 2)]), 1.0), Ising(Topology(3, [(0, 1)]), 1.0))
         Recovery(false=((0, 2),), missed=(), coupling_error=1.0)
     """
@@ -77,7 +77,7 @@ def roc(fitted: Fit, truth: Ising) -> pd.DataFrame:
 
     There is a point for each model on the fit's path. A fit without a path is cut at each size of coupling.
 
-    Example:
+    Examples:
         >>> truth = Ising(Topology.grid(1, 4), 0.5)
         >>> roc(fit(truth.sample((1000,))), truth).iloc[3].tolist()
         [3.0, 0.0, 1.0]

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class FitWarning(UserWarning):
     """Some estimates are finite only by convention, or the optimiser didn't converge.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="ignore", category=FitWarning):
         ...     fit([[1, 0], [1, 1], [1, 0]]).constant
@@ -68,7 +68,7 @@ class Fit(Displayed):
         model: The fitted `Ising`. After selection its topology holds only the kept terms.
         coding: The data's values that were read as −1 and +1.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.complete(3), 0.5).sample((500,))
         >>> fitted = fit(data)
         >>> fitted.converged, fitted.coupling_se.shape, list(fitted.summary().columns)

@@ -53,7 +53,7 @@ def intervals(
         top: Show only this many, the largest in size. Up to 50 rows are named. Of more than that, by default
             the largest 500 that aren't zero are shown.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology.grid(1, 3), [0.5, -0.5]).sample((1000,))
         >>> [label.get_text() for label in plot.intervals(fit(data)).get_yticklabels()]
         ['0 – 1', '0 – 2', '1 – 2']
@@ -82,7 +82,7 @@ def inclusion(result: Posterior | Bootstrap, *, top: int | None = None, ax: Axes
         top: Show only this many, the most probable. Up to 50 rows are named. Of more terms than that, those
             under 0.1 are left out by default.
 
-    Example:
+    Examples:
         >>> post = posterior(Ising(Topology(3, [(1, 2)]), 0.5).sample((500,)), prior=priors.SpikeAndSlab())
         >>> plot.inclusion(post, top=1).get_yticklabels()[0].get_text()
         '1 – 2'

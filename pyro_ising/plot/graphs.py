@@ -51,7 +51,7 @@ def network(
         threshold: Couplings no larger than this in size are left out. By default only the strongest 500, or three
             for each node if that is more, are drawn, and the legend says so.
 
-    Example:
+    Examples:
         >>> ax = plot.network(Ising(Topology(4, [(0, 1), (1, 2, 3)]), [0.5, -0.3]))
         >>> [text.get_text() for text in ax.texts]
         ['0', '1', '2', '3']

@@ -37,7 +37,7 @@ def matrix(model: ModelLike, *, limit: float | None = None, ax: Axes | None = No
     Args:
         limit: The size of coupling that gets the full colour, to put several pictures on one scale.
 
-    Example:
+    Examples:
         >>> plot.matrix(Ising(Topology.grid(2, 2), 0.5)).images[0].get_clim()
         (-0.5, 0.5)
     """
@@ -76,7 +76,7 @@ def lattice(spins: Data, shape: tuple[int, int] | None = None, *, columns: int =
         shape: The lattice's rows and columns. By default it is square.
         columns: The most tiles side by side.
 
-    Example:
+    Examples:
         >>> plot.lattice(Ising(Topology.grid(4, 6), 0.4).sample(), (4, 6)).images[0].get_array().shape
         (4, 6)
     """

@@ -44,7 +44,7 @@ def histogram(check: Check | Comparison, which: str | int | None = None, *, ax: 
         which: For a check of several values, the name or position of one. A comparison has `"strength"`, the size of
             the groups' difference in it, and `"structure"`, their largest difference in one coupling.
 
-    Example:
+    Examples:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
         >>> plot.histogram(goodness_of_fit(model.sample(), model, {"spin sum": lambda x: x.sum(-1)})).get_xlabel()
         'spin sum'
@@ -80,7 +80,7 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
     Args:
         sort: Order the values by the model's median, which suits many correlations.
 
-    Example:
+    Examples:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
         >>> plot.bands(goodness_of_fit(model.sample((200,)), model, statistics.active_counts)).get_ylabel()
         'value'
@@ -120,7 +120,7 @@ def triplet_errors(errors: pd.DataFrame, *, named: int = 5, ax: Axes | None = No
         errors: The table from `pyro_ising.triplet_errors`.
         named: How many of the largest to list.
 
-    Example:
+    Examples:
         >>> data = Ising(Topology(5, [(1, 2, 3)]), 0.5).sample((1000,))
         >>> plot.triplet_errors(triplet_errors(data, fit(data)), named=1).get_legend().texts[0].get_text()
         '1.  1 – 2 – 3'

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def path(fitted: Fit | Path, *, ax: Axes | None = None) -> Axes:
     """Every coupling along the path of `decimate` or the joint `lasso`. Those of the chosen model are coloured.
 
-    Example:
+    Examples:
         >>> plot.path(lasso(Ising(Topology.grid(2, 3), 0.4).sample((500,)))).get_xlabel()
         'penalty'
     """
@@ -48,7 +48,7 @@ def criterion(fitted: Fit | Path, *, ax: Axes | None = None) -> Axes:
 
     Only `decimate(rule="tilted")` chooses by the latter, so the default rule's choice needn't be at its peak.
 
-    Example:
+    Examples:
         >>> plot.criterion(decimate(Ising(Topology.grid(2, 3), 0.4).sample((500,)))).get_ylabel()
         'tilted log pseudo-likelihood'
     """

@@ -34,7 +34,7 @@ class Glauber(Sampler):
 
     Too few sweeps give wrong draws in silence. The default sampler, `Auto`, finds the number itself.
 
-    Example:
+    Examples:
         >>> Ising(Topology.grid(4, 4), 0.2, sampler=Glauber(100)).sample((3,)).shape
         torch.Size([3, 16])
     """
@@ -64,7 +64,7 @@ class Persistent(Sampler):
     Attributes:
         spins: The chains' state `(parameter sets, chains, nodes)`, or None before the first use.
 
-    Example:
+    Examples:
         >>> chains = Persistent(chains=64, sweeps=5)
         >>> coupling = torch.tensor(0.1, requires_grad=True)
         >>> ising = Ising(Topology.grid(4, 4), coupling, likelihood="estimated", sampler=chains)

@@ -46,7 +46,7 @@ class Auto(Sampler):
         exact: False switches enumeration and variable elimination off.
         tolerance: The total variation distance ε that a certified draw stays within.
 
-    Example:
+    Examples:
         >>> Ising(Topology.grid(8, 8), 0.5, sampler=Auto(effort=10)).sample().shape
         torch.Size([64])
     """

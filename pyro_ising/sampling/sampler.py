@@ -17,7 +17,7 @@ GUARANTEES: tuple[Guarantee, ...] = ("exact", "certified", "diagnosed", "uncheck
 class MixingError(RuntimeError):
     """No method reached equilibrium within the budget. The message says what was seen and what to do.
 
-    Example:
+    Examples:
         >>> try:
         ...     models.sherrington_kirkpatrick(100, 3.0, sampler=Auto(effort=1e-4)).sample()
         ... except MixingError as error:
@@ -37,7 +37,7 @@ class Report:
         reason: Why the method was sound here, with its figures.
         sets: The parameter sets that it served, as flat indices into the parameters' batch shape.
 
-    Example:
+    Examples:
         >>> print(Ising(Topology.grid(3, 3), 0.2, sampler=Glauber(10)).draw().reports[0])
         unchecked: Glauber (10 sweeps, as asked)
     """

@@ -9,6 +9,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from pyro_ising.caching import on_disk
 from pyro_ising.sampling.kernels.lanes import first_given
 
 Floats = NDArray[np.float32]
@@ -29,7 +30,11 @@ def _compiler(**options: Any) -> Callable[[Function], Function]:
 _INNER = {"no_cpython_wrapper": True, "_nrt": False, "fastmath": {"contract"}}
 inner = _compiler(**_INNER)
 inlined = _compiler(**_INNER, forceinline=True)
-entry = _compiler(cache=True, nogil=True)
+
+
+def entry(function: Function) -> Function:
+    """Compile a function that Python calls."""
+    return on_disk(_compiler(nogil=True)(function))
 
 
 @inner
