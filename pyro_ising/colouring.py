@@ -15,7 +15,7 @@ def colour(graph: Hypergraph) -> Indices:
 
 
 @on_disk
-@njit
+@njit()
 def _first_free_colours(starts: Indices, terms: Indices, offsets: Indices, members: Indices) -> Indices:
     num_nodes = len(starts) - 1
     colours = np.empty(num_nodes, np.int64)

@@ -80,7 +80,7 @@ class CorrectedChains(Chains):
         self.target, self._imputer = target, Imputer(design, data, theta) if data.is_incomplete else None
         self._field_scales = theta.new_full((len(theta), design.size - design.num_couplings), field_scale)
         self._angle = _QUARTER_TURN / 2 if target.has_gradient else min(design.size**-0.5, _QUARTER_TURN)
-        self._passes, self._learning_rate = 1.0, 0.0
+        self._share, self._learning_rate = 0.5, 0.0
         self._factor: tuple[Tensor, Tensor, Tensor] | None = None
         target.observe(self._imputer.advance(theta) if self._imputer else data.for_each_of(len(theta)))
         self._remainder = target.remainder(theta)
@@ -101,11 +101,10 @@ class CorrectedChains(Chains):
         if self._imputer:
             self.target.observe(self._imputer.advance(self.theta))
             self._remainder = self.target.remainder(self.theta)
-        count = self.design.num_couplings
         if not self.mixture.is_fixed:
-            scans = min(math.ceil(1 / self._passes), _MOST_SCANS)
-            chance = sum(self._move_variances(math.ceil(self._passes * count)) for _ in range(scans)) / scans
-            self._passes = min(max(self._adapted(self._passes, chance, 0.3), 1 / count), self.mixture.most_passes)
+            scans = min(math.ceil(1 / self._share), _MOST_SCANS)
+            chance = sum(self._move_variances() for _ in range(scans)) / scans
+            self._share = min(max(self._adapted(self._share, chance, 0.4), 1 / self.design.graph.num_nodes), 1.0)
             self.mixture.update_shared()
             self._factor = None
         wanted = 0.8 if self.target.has_gradient else 0.35
@@ -114,11 +113,13 @@ class CorrectedChains(Chains):
     def _adapted(self, size: float, chance: float, wanted: float) -> float:
         return size * math.exp(self._learning_rate * (chance - wanted))
 
-    def _move_variances(self, length: int) -> float:
-        count = self.design.num_couplings
+    def _move_variances(self) -> float:
+        """Scan the terms at some of the nodes. It is terms with a node in common that stand in for each other."""
+        graph, count, passes = self.design.graph, self.design.num_couplings, self.mixture.passes
+        marked = (torch.randperm(graph.num_nodes) < math.ceil(self._share * graph.num_nodes)).numpy()
+        chosen = self.design.coupling_of_term[graph.count_members(marked) > 0].unique().repeat(passes)
         # An order of visits must be as likely as its reverse.
-        visits = (torch.randperm(count * math.ceil(length / count)) % count)[:length]
-        couplings, latent = self._scan(self.target.pull, visits, redraw=length > count)
+        couplings, latent = self._scan(self.target.pull, chosen[torch.randperm(len(chosen))], redraw=passes > 1)
         theta = self.theta + self.collapsed.follow(couplings - self.theta[:, :count])
         theta[:, :count] = couplings
         accepted, chance = self._judge(theta, 0.0)

@@ -28,13 +28,12 @@ class Diagnostics(NamedTuple):
         return cls(r_hat, ess.where(~is_still, 1).where(~never, total))
 
     @property
-    def shortfall(self) -> float:
-        """About how many times longer the chains need to be."""
-        return max(LEAST_EFFECTIVE / float(self.ess.min()), min((float(self.r_hat.max()) - 1) / (MOST_R_HAT - 1), 1e6))
+    def failing(self) -> Tensor:
+        return ~((self.r_hat <= MOST_R_HAT) & (self.ess >= LEAST_EFFECTIVE))
 
     @property
     def passed(self) -> bool:
-        return self.shortfall <= 1
+        return not self.failing.any()
 
 
 def _effective_size(records: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ _MANY_PARAMETERS = 500  # from here on a chain costs more than the calls that ch
 _LEAST_RECORDS = 125
 _PILOT_ITERATIONS, _PILOT_DRAWS = 24, 32
 _WARM_UP = 60
-_MOST_THINNING = 16
+_MOST_THINNING = 32
 
 
 def posterior(
@@ -103,7 +103,7 @@ def posterior(
         mixture = mixture_of(prior, design, count)
         rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
         chains = _warmed_up(chosen, design.with_covariates(rows), rows, mixture, field_scale)
-        most = math.ceil(effort * _MOST_THINNING * (8 if chosen == "exchange" else 1))
+        most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
         records, diagnostics = _run(chains, max(math.ceil(draws / count), _LEAST_RECORDS), most)
         return Posterior(
             given,
@@ -181,17 +181,21 @@ def _warmed_up(method: str, design: Design, data: Dataset, mixture: Mixture, fie
 
 
 def _run(chains: Chains, length: int, most_thinning: int) -> tuple[Tensor, Diagnostics]:
-    """Records `(chains, length, size)`. A run that fails its diagnostics becomes warm-up for a longer one."""
-    records, thinning = chains.theta.new_empty(len(chains.theta), length, chains.theta.shape[1]), 1
-    while True:
-        for position in progress(range(length), "Sampling the posterior"):
+    """Records `(chains, length, size)`. Until they pass, the run doubles in length and keeps every other one."""
+
+    def record(thinning: int) -> Tensor:
+        states = []
+        for _ in progress(range(length), "Sampling the posterior"):
             for _ in range(thinning):
                 chains.step()
-            records[:, position] = chains.theta
-        diagnostics = Diagnostics.of(chains.design.in_raw_units(records))
-        if diagnostics.passed or thinning >= most_thinning:
-            return records, diagnostics
-        thinning = min(thinning * min(max(math.ceil(1.5 * diagnostics.shortfall), 2), 8), most_thinning)
+            states.append(chains.theta)
+        return torch.stack(states, 1)
+
+    records, thinning = record(1), 1
+    while not (diagnostics := Diagnostics.of(chains.design.in_raw_units(records))).passed and thinning < most_thinning:
+        records = torch.cat([records, record(thinning)], 1)[:, 1::2].contiguous()
+        thinning *= 2
+    return records, diagnostics
 
 
 def _point_estimate(chains: Chains, records: Tensor) -> Tensor:

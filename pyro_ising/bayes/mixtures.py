@@ -17,7 +17,7 @@ class Mixture(ABC):
     latent: Tensor
     is_fixed = False
     # Passes over the couplings that are worth making on one offer.
-    most_passes = 1
+    passes = 1
 
     def __init__(self, prior: priors.Prior, design: Design, chains: int) -> None:
         self.orders, self.order_of = design.orders.unique(return_inverse=True)
@@ -108,7 +108,7 @@ class Spikes(Mixture):
     """
 
     # One term can replace another only as the rest make way, and passes over mostly absent terms are cheap.
-    most_passes = 8
+    passes = 8
 
     def __init__(self, prior: priors.SpikeAndSlab, design: Design, chains: int) -> None:
         super().__init__(prior, design, chains)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from pyro_ising.bayes.convergence import LEAST_EFFECTIVE, MOST_R_HAT, Diagnostics
+from pyro_ising.bayes.convergence import Diagnostics
 from pyro_ising.bayes.priors import Prior
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset
@@ -160,8 +160,7 @@ class Posterior(ParameterDraws):
     def _doubts(self) -> list[str]:
         doubts = []
         if not self.converged:
-            worst = (self.r_hat > MOST_R_HAT) | (self.diagnostics.ess < LEAST_EFFECTIVE)
-            names = [self._names[position] for position in worst.nonzero()[:, 0].tolist()]
+            names = [self._names[position] for position in self.diagnostics.failing.nonzero()[:, 0].tolist()]
             doubts.append(f"The chains have not converged for {preview(names)}. Pass a larger effort.")
         if self.constant:
             doubts.append(f"The couplings of constant columns rest on the prior alone: {preview(self.constant)}.")
