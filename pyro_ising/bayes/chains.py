@@ -117,7 +117,7 @@ class CorrectedChains(Chains):
         """Scan the terms at some of the nodes. It is terms with a node in common that stand in for each other."""
         graph, count, passes = self.design.graph, self.design.num_couplings, self.mixture.passes
         marked = (torch.randperm(graph.num_nodes) < math.ceil(self._share * graph.num_nodes)).numpy()
-        chosen = self.design.coupling_of_term[graph.count_members(marked) > 0].unique().repeat(passes)
+        chosen = self.design.coupling_of_term[torch.from_numpy(graph.count_members(marked)) > 0].unique().repeat(passes)
         # An order of visits must be as likely as its reverse.
         couplings, latent = self._scan(self.target.pull, chosen[torch.randperm(len(chosen))], redraw=passes > 1)
         theta = self.theta + self.collapsed.follow(couplings - self.theta[:, :count])
