@@ -88,7 +88,8 @@ def beside_peers(workload, seeds):
         "scikit-learn": at_best_threads(scikit_learn, sample),
         "adelie": at_best_threads(adelie_path, sample),
     }
-    decimate(sample)
+    for estimator in estimators.values():
+        estimator(sample)
     rows = [
         {"estimator": name, **score(estimator, truth, data)}
         for truth, data in draws(workload, seeds)

@@ -105,10 +105,8 @@ def level():
 def resampling():
     symptoms, records = datasets.adhd(), []
     for name, estimator in ESTIMATORS.items():
-        replicates = 1000 if name in ("fit", "decimate") else 100
-        seconds = timed(partial(bootstrap, symptoms, estimator(symptoms), replicates))[1]
-        records.append({"estimator": name, "replicates": replicates, "seconds": seconds})
-    show("Bootstrap of adhd", records)
+        records.append({"estimator": name, "seconds": timed(partial(bootstrap, symptoms, estimator(symptoms)))[1]})
+    show("1,000 bootstrap fits of adhd", records)
 
 
 def ability():

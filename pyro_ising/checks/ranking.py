@@ -54,7 +54,7 @@ def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
     if len(p_values) > 1:
         lines.append(
             f"{rejected} of {len(p_values)} are rejected at the 5% level, where chance alone would give "
-            f"up to {_LEVEL * len(p_values):.2g} on average."
+            f"up to {round(_LEVEL * len(p_values), 1):g} on average."
         )
     elif rejected:
         side = "higher" if observed[0] > simulated.median() else "lower"
