@@ -56,19 +56,17 @@ class Battery:
         """float64 values `(data sets, k)`."""
         return _join([_by_table(statistic, tables)[0] for statistic in self._statistics])
 
-    def by_row(self, tables: Tensor, step: int) -> Iterator[Tensor]:
-        """Values `(data sets, rows, k)` for that many rows at a time. A table statistic repeats in each."""
+    def by_row(self, tables: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Values `(data sets, rows, k)` for each of these sets of rows. A table statistic repeats in each row."""
         # A user's statistic may know which row is which, so it sees the tables whole.
         wholes = [None if _mean_form(each) else _evaluate(each, tables).float() for each in self._statistics]
-        for first in range(0, tables.shape[1], step):
-            rows = tables[:, first : first + step].float()
-            parts = [
-                each(rows)
-                if whole is None
-                else whole.expand(-1, tables.shape[1], *whole.shape[2:])[:, first : first + step]
+        for part in parts:
+            rows = tables[:, part].float()
+            values = [
+                each(rows) if whole is None else whole[:, part % whole.shape[1]]
                 for each, whole in zip(self._statistics, wholes, strict=True)
             ]
-            yield torch.cat([part.reshape(*rows.shape[:2], -1) for part in parts], -1)
+            yield torch.cat([value.reshape(*rows.shape[:2], -1) for value in values], -1)
 
     def shaped(self, values: Tensor) -> Tensor:
         """Values `(data sets, k)` as the user's statistic would give them."""

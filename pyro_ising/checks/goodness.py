@@ -13,7 +13,6 @@ from pyro_ising.batching import Batch
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.calibration import Calibration
 from pyro_ising.checks.multilinear import Statistics
-from pyro_ising.checks.phase import sampler_near
 from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
@@ -111,26 +110,14 @@ def goodness_of_fit(
     if observed.is_incomplete:
         # A table that the model has completed is a draw from it, if it is right. An average of several isn't.
         observed = replace(observed, spins=model.sample(given=observed.spins).to(observed.spins))
-    battery, is_chosen, sampler = (
-        Battery(statistic, model, observed.spins),
-        sampler is not None,
-        sampler or model.sampler,
-    )
-    calibration, source = None, Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
+    battery = Battery(statistic, model, observed.spins)
     if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:
-        if not is_chosen:
-            sampler = sampler_near(fitted.design.with_covariates(observed), observed, fitted.estimate.theta, sampler)
-        calibration = Calibration(fitted, observed, replicates, sampler)
-        source = calibration.model
-    values = []
-    for batch in simulate(source, observed, replicates, sampler, battery.width):
-        values.append(battery(batch.spins))
-        if calibration is not None:
-            calibration.add(batch)
-    null = torch.cat(values) if calibration is None else calibration.adjust(torch.cat(values), battery)
-    return GoodnessOfFit(
-        battery.observed, battery.shaped(null), calibration is not None, battery.names, observed.coding
-    )
+        null, calibrated = Calibration(fitted, observed, battery, sampler).null(replicates), True
+    else:
+        source = Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
+        tables = simulate(source, observed, replicates, sampler or model.sampler, battery.width)
+        null, calibrated = torch.cat([battery(batch.spins) for batch in tables]), False
+    return GoodnessOfFit(battery.observed, battery.shaped(null), calibrated, battery.names, observed.coding)
 
 
 def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:

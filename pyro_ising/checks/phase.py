@@ -1,8 +1,9 @@
 """Keep a test's replicates in the phase that the data are in.
 
 The pseudo-likelihood sees only states next to the data, so a fit can have a second phase that no row visits, such as
-all neurons firing. No draws from it surround the data. But the model cut down to the states that are no more extreme
-than the data's rows has the same sufficient statistics, and under the null hypothesis the rows are draws from it too.
+all neurons firing. No draws from it surround the data. But the model cut down to the less extreme states has the same
+sufficient statistics, and under the null hypothesis the rows among those states are draws from it. So the test holds
+the few most extreme rows fixed, and redraws the others from the model cut down.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from torch import Tensor
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import starting_point
+from pyro_ising.learning.objective import DENSE_LIMIT
 from pyro_ising.learning.uncertainty import LEAST_ROWS
 from pyro_ising.parameters import Parameters
 from pyro_ising.sampling import glauber, kernels
@@ -21,21 +23,32 @@ from pyro_ising.sampling.sampler import Report, Sampler
 
 _PILOT_DRAWS = 2000
 _MOVES, _SWEEPS = 12, 3
+# Of the rows. The most extreme ones can already lie on the slope down to the other phase.
+_REDRAWN_SHARE = 0.98
 
 
 class DataPhase(Sampler):
-    """Chains that start at the data's rows, and refuse moves to states that the couplings favour more than any row.
+    """Chains that start at the data's rows, and refuse moves to states that the couplings favour too much.
 
     If they mix too little, the replicates resemble the data, and the test errs towards passing.
+
+    Attributes:
+        direction: The parameters less those of independent spins. A state's log weight under them is how extreme it is.
+        redrawn: The rows that aren't held fixed.
     """
 
     def __init__(self, design: Design, data: Dataset, theta: Tensor) -> None:
-        self._rows = data.spins.char()
-        self._beyond_independence = design.model(theta[0] - starting_point(design, data)[0][0]).to(torch.float32)
-        self._limit = self._excess(self._rows).max()
+        self.direction = theta[0] - starting_point(design, data)[0][0]
+        self._measure = design.model(self.direction).to(torch.float32)
+        extremes = self._extremes(data.spins.char())[0]
+        self._most = extremes.max()
+        # With a margin for rounding, so that equal states fall on one side.
+        self._limit = extremes.kthvalue(int(_REDRAWN_SHARE * len(extremes))).values + 1e-4 * extremes.std()
+        self.redrawn = (extremes <= self._limit).nonzero()[:, 0]
+        self._rows = data.spins[:, self.redrawn].char()
 
-    def holds(self, spins: Tensor) -> Tensor:
-        return self._excess(spins) <= self._limit
+    def count_beyond_the_data(self, spins: Tensor) -> int:
+        return int((self._extremes(spins) > self._most).sum())
 
     def draw(self, model: Parameters, count: int) -> tuple[Tensor, list[Report]]:
         model = model.to(torch.float32)
@@ -44,19 +57,18 @@ class DataPhase(Sampler):
             # Sweeping there and back is reversible, so refusing some moves leaves the law on the other states intact.
             there = glauber.run(model, spins, _SWEEPS)
             moved = glauber.run(model._replace(graph=backwards(model.graph)), there, _SWEEPS)
-            spins = moved.where(self.holds(moved)[..., None], spins)
+            spins = moved.where((self._extremes(moved) <= self._limit)[..., None], spins)
         return spins, [Report("Glauber from the data's rows", "unchecked", "the model has a second phase", (0,))]
 
-    def _excess(self, spins: Tensor) -> Tensor:
-        model = self._beyond_independence
-        return kernels.interaction(model, spins) + spins.float() @ model.field[0]
+    def _extremes(self, spins: Tensor) -> Tensor:
+        return kernels.interaction(self._measure, spins) + spins.float() @ self._measure.field[0]
 
 
-def sampler_near(design: Design, data: Dataset, theta: Tensor, sampler: Sampler) -> Sampler:
-    """`sampler`, unless far more of its draws lie beyond the data's rows than chance allows."""
+def phase_left_by(design: Design, data: Dataset, theta: Tensor, sampler: Sampler) -> DataPhase | None:
+    """The data's phase, if far more of the draws at `theta` lie beyond the data's rows than chance allows."""
     rows = data.spins.shape[1]
-    if rows < LEAST_ROWS or data.varies_by_row:
-        return sampler
+    if rows < LEAST_ROWS or data.varies_by_row or design.size > DENSE_LIMIT:
+        return None
     phase = DataPhase(design, data, theta)
-    beyond = int((~phase.holds(sampler.draw(design.model(theta[0]), _PILOT_DRAWS)[0])).sum())
-    return phase if beyond > 3 + 10 * _PILOT_DRAWS / rows else sampler
+    beyond = phase.count_beyond_the_data(sampler.draw(design.model(theta[0]), _PILOT_DRAWS)[0])
+    return phase if beyond > 3 + 10 * _PILOT_DRAWS / rows else None

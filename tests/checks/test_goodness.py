@@ -149,3 +149,13 @@ def test_labels_and_coding_follow_the_values_into_a_test():
     assert test.coding == (1, 2)
     assert dict(zip(test.names, test.observed.tolist(), strict=True))["pair_correlations[a, c]"] == 1
     assert test.names[:3] == ("means[a]", "means[b]", "means[c]")
+
+
+@pytest.mark.filterwarnings("ignore:Some spins are perfectly predictable")
+def test_many_parameters_are_calibrated_within_the_datas_phase():
+    # Rows near the barrier are common here, so replicates that weren't kept well clear of it would pile up there.
+    lower_phase, tests = curie_weiss_log_weights(24, 2.2, 0.2)[:9].softmax(0), []
+    for _ in range(10):
+        data = torch.rand(4000, 24).argsort(-1) < torch.multinomial(lower_phase, 4000, replacement=True)[:, None]
+        tests.append(goodness_of_fit(data, fit(data), lambda spins: (spins > 0).sum(-1) ** 3, replicates=19))
+    assert_calibrated(tests)
