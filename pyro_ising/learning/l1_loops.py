@@ -1,12 +1,12 @@
 """The compiled solver for logistic regressions under an L1 penalty: Newton's method on a working set.
 
-A path has many small steps with few terms in each, where torch's cost for a call would dominate. A link joins a node's
-regression to one feature and one parameter. A problem is a run of nodes and the run of parameters that they use.
+A path has many small steps with few terms in each, where torch's cost for a call would dominate. A problem is a run
+of nodes and the run of parameters that they use.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
@@ -14,29 +14,11 @@ from numpy.typing import NDArray
 
 from pyro_ising.caching import on_disk
 from pyro_ising.hypergraph import Indices
-
-Floats = NDArray[np.float32]
-Doubles = NDArray[np.float64]
+from pyro_ising.learning.links import Doubles, Links, add_feature, dot_feature, loss_of, vectorised
 
 _MOST_STEPS = 200
 # Wider blocks start from the features' plain moments, and are only formed if those converge slowly.
 WIDEST_EXACT_BLOCK = 64
-
-_vectorised = njit(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
-
-
-class Links(NamedTuple):
-    """Feature `f` is the row `products[f]`, or past those a row of `covariates`. The first products are the spins."""
-
-    starts: Indices  # of each node's links
-    features: Indices
-    parameters: Indices
-    products: NDArray[np.int8]
-    covariates: Floats
-    weights: Floats
-    moments: Floats  # the mean product of each two features, or empty
-    slopes: Floats  # (nodes, rows): room for the loss's derivative in each local field
-    bends: Floats  # and for its second derivative
 
 
 class _Working(NamedTuple):
@@ -47,67 +29,6 @@ class _Working(NamedTuple):
     features: Indices
     slots: Indices  # positions in `parameters`
     blocks: Doubles
-
-
-@_vectorised
-def _add_scaled(target: Floats, scale: np.float32, row: NDArray[Any]) -> None:
-    for index in range(len(target)):
-        target[index] += scale * np.float32(row[index])
-
-
-@_vectorised
-def _dot(left: Floats, row: NDArray[Any]) -> np.float32:
-    total = np.float32(0)
-    for index in range(len(left)):
-        total += left[index] * np.float32(row[index])
-    return total
-
-
-@njit(inline="always")
-def _add_feature(links: Links, feature: int, scale: float, target: Floats) -> None:
-    if feature < len(links.products):
-        _add_scaled(target, np.float32(scale), links.products[feature])
-    else:
-        _add_scaled(target, np.float32(scale), links.covariates[feature - len(links.products)])
-
-
-@njit(inline="always")
-def _dot_feature(links: Links, feature: int, values: Floats) -> np.float32:
-    count = len(links.products)
-    return _dot(values, links.products[feature]) if feature < count else _dot(values, links.covariates[feature - count])
-
-
-@_vectorised
-def _logistic(fields: Floats, spins: NDArray[np.int8], weights: Floats, slopes: Floats, bends: Floats) -> float:
-    """The loss and its derivatives. `exp` and `log1p` are series good to float32, as calls wouldn't vectorise."""
-    f, total = np.float32, 0.0
-    for row in range(len(fields)):
-        margin = f(-2) * f(spins[row]) * fields[row]
-        size = min(abs(margin), f(60))
-        halvings = np.int32(size * f(1 / np.log(2)) + f(0.5))
-        x = f(halvings) * f(np.log(2)) - size
-        series = f(1 / 2) + x * (f(1 / 6) + x * (f(1 / 24) + x * (f(1 / 120) + x * f(1 / 720))))
-        small = (f(1) + x * (f(1) + x * series)) * np.int32((127 - halvings) << 23).view(np.float32)
-        both = f(1) / ((f(1) + small) * (f(2) + small))
-        likely, ratio = both * (f(2) + small), both * (f(1) + small) * small
-        s = ratio * ratio
-        log1p = f(2) * ratio * (f(1) + s * (f(1 / 3) + s * (f(1 / 5) + s * (f(1 / 7) + s * (f(1 / 9) + s * f(0.11))))))
-        total += weights[row] * (max(margin, f(0)) + log1p)
-        slopes[row] = f(-2) * f(spins[row]) * weights[row] * (likely if margin > 0 else likely * small)
-        bends[row] = f(4) * weights[row] * small * likely * likely
-    return total
-
-
-@njit(error_model="numpy")
-def _loss(links: Links, nodes: range, theta: Doubles) -> float:
-    fields, total = np.empty_like(links.weights), 0.0
-    for node in nodes:
-        fields[:] = 0
-        for link in range(links.starts[node], links.starts[node + 1]):
-            if theta[links.parameters[link]] != 0:
-                _add_feature(links, links.features[link], theta[links.parameters[link]], fields)
-        total += _logistic(fields, links.products[node], links.weights, links.slopes[node], links.bends[node])
-    return total
 
 
 @njit(error_model="numpy")
@@ -141,21 +62,21 @@ def _form_blocks(links: Links, nodes: range, working: _Working, roughly: bool) -
         for one in range(width):
             if not is_rough:
                 scaled[:] = 0
-                _add_feature(links, features[one], 1.0, scaled)
+                add_feature(links, features[one], 1.0, scaled)
                 for row in range(len(scaled)):
                     scaled[row] *= bends[row]
             for other in range(one + 1):
                 if is_rough:
                     value = total * links.moments[features[one], features[other]]
                 else:
-                    value = _dot_feature(links, features[other], scaled)
+                    value = dot_feature(links, features[other], scaled)
                 working.blocks[cell + one * width + other] = working.blocks[cell + other * width + one] = value
             # Rounding could otherwise leave collinear features a negative curvature.
             working.blocks[cell + one * (width + 1)] *= 1 + 1e-5
         cell += width * width
 
 
-@_vectorised
+@vectorised
 def _curvature_times(working: _Working, ridge: Doubles, vector: Doubles, result: Doubles) -> None:
     for slot in range(len(vector)):
         result[slot] = ridge[slot] * vector[slot]
@@ -170,7 +91,7 @@ def _curvature_times(working: _Working, ridge: Doubles, vector: Doubles, result:
             cell += np.uint64(len(slots))
 
 
-@_vectorised
+@vectorised
 def _newton_direction(working: _Working, ridge: Doubles, residual: Doubles, moves: NDArray[np.bool_]) -> Doubles:
     """Conjugate gradients among the parameters that move. Consumes `residual`, which is minus their gradient."""
     size = len(residual)
@@ -250,7 +171,7 @@ def _descend(
         own_ridge[slot], own_l1[slot], moved[slot] = ridge[parameter], l1[parameter], theta[parameter]
     lowest, loss = np.inf, np.inf
     for step in range(_MOST_STEPS):
-        loss = total = _loss(links, nodes, theta)
+        loss = total = loss_of(links, nodes, theta)
         for slot in range(size):
             total += own_l1[slot] * abs(moved[slot]) + own_ridge[slot] * moved[slot] ** 2 / 2
         overshot, gain = total > lowest * (1 + 1e-6), np.inf
@@ -258,7 +179,7 @@ def _descend(
             lowest, gradient[:] = total, 0
             for index, node in enumerate(nodes):
                 for held in range(working.starts[index], working.starts[index + 1]):
-                    gradient[working.slots[held]] += _dot_feature(links, working.features[held], links.slopes[node])
+                    gradient[working.slots[held]] += dot_feature(links, working.features[held], links.slopes[node])
             if step % 3 == 0:
                 _form_blocks(links, nodes, working, step < 9)
             for slot in range(size):
@@ -311,4 +232,4 @@ def minimise_problems(
                 for link in range(links.starts[node], links.starts[node + 1]):
                     parameter = links.parameters[link]
                     if not is_working[parameter - first] and l1[parameter] < np.inf:
-                        gradient[parameter] += _dot_feature(links, links.features[link], links.slopes[node])
+                        gradient[parameter] += dot_feature(links, links.features[link], links.slopes[node])

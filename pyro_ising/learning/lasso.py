@@ -14,7 +14,7 @@ from torch import Tensor
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import starting_point
-from pyro_ising.learning.l1_loops import Doubles
+from pyro_ising.learning.links import Doubles
 from pyro_ising.learning.missing import completed_for_selection, observed_loss
 from pyro_ising.learning.nodewise import NodewiseLasso
 from pyro_ising.learning.objective import PseudoLikelihood

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import starting_point
-from pyro_ising.learning.l1_loops import Doubles
+from pyro_ising.learning.links import Doubles
 from pyro_ising.learning.penalties import Descent, Regressions, charges_of, term_cost
 from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.progress import progress

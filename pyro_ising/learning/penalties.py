@@ -13,7 +13,8 @@ from pyro_ising.hypergraph import Hypergraph, Indices, cached_on_graph, offsets_
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate
-from pyro_ising.learning.l1_loops import WIDEST_EXACT_BLOCK, Doubles, Links, minimise_problems
+from pyro_ising.learning.l1_loops import WIDEST_EXACT_BLOCK, minimise_problems
+from pyro_ising.learning.links import Doubles, Links
 from pyro_ising.learning.solver import Penalty
 from pyro_ising.learning.tables import overstatement
 from pyro_ising.sampling.kernels.threads import run_in_shares

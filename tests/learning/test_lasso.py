@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.testing import assert_close
 
 from pyro_ising import Ising, Topology, interop, lasso, models
-from pyro_ising.learning.l1_loops import _logistic
+from pyro_ising.learning.links import _logistic
 from tests.reference import exact_draws, frustrated
 
 
