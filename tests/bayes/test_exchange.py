@@ -19,15 +19,15 @@ def model(data, mask=True, scale=1.0):
 
 
 def test_it_samples_the_true_posterior_of_a_constrained_latent_with_masked_rows():
-    data, mask = exact_draws(Ising(PAIRS, 0.15), 40).float(), torch.arange(40) < 20
-    data[20:] = 1
+    data, mask = exact_draws(Ising(PAIRS, 0.3), 80).float(), torch.arange(80) < 40
+    data[40:] = 1
     mcmc = MCMC(Exchange(model), 1200, 100, disable_progbar=True)
     mcmc.run(data, mask)
     draws = mcmc.get_samples()["coupling"].double()
 
     grid = torch.linspace(0, 1, 2001, dtype=torch.float64)
     log_z = (grid[:, None] * products(PAIRS, states(4)).sum(-1)).logsumexp(-1)
-    weights = (grid * products(PAIRS, data[:20]).sum() - 20 * log_z - 2 * grid).softmax(0)
+    weights = (grid * products(PAIRS, data[:40]).sum() - 40 * log_z - 2 * grid).softmax(0)
     mean = weights @ grid
     spread, effective = (weights @ (grid - mean) ** 2).sqrt(), effective_sample_size(draws[None])
     assert (draws.mean() - mean).abs() < 4 * spread / effective.sqrt()

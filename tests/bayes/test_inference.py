@@ -80,6 +80,24 @@ def test_each_method_finds_the_true_posterior(method, allowance, missing):
     assert_posterior(post, *weighted_prior(PRIORS["spike"], TRIANGLE, data, 0.3), allowance)
 
 
+@pytest.mark.parametrize("method", ["exact", "calibrated"])
+@pytest.mark.parametrize(("inclusion", "scale"), [(1.0, 3.0), (0.05, 1.0)])
+def test_a_posterior_far_from_gaussian_matches_quadrature(method, inclusion, scale):
+    # Two spins that always agree: the likelihood is a wall on one side and flat on the other.
+    data, grid = torch.tensor([[1, 1], [-1, -1]]).repeat(3, 1), torch.linspace(-20, 20, 4001, dtype=torch.float64)
+    masses = inclusion * (-((grid / scale) ** 2) / 2).softmax(0)
+    masses[2000] += 1 - inclusion
+    weights = masses * (2 * grid).sigmoid() ** 6
+    prior = priors.Normal(scale) if inclusion == 1 else priors.SpikeAndSlab(scale, inclusion)
+    post = posterior(data, prior=prior, method=method, field=False)
+    for cut in (0.005, 1.005, 5.005):
+        share = weights[grid < cut].sum() / weights.sum()
+        # The pseudo-likelihood of two spins is the likelihood squared, so calibrating it is exact too.
+        assert ((post.coupling < cut).double().mean() - share).abs() < 4 * (
+            (share * (1 - share) + 1e-3) / post.ess
+        ).sqrt()
+
+
 def test_separation_gives_the_true_lopsided_posterior_and_is_named():
     data = exact_draws(Ising(TRIANGLE, 0.1), 30)
     data[:, 1] = data[:, 0]
