@@ -25,15 +25,7 @@ class Battery:
     """
 
     def __init__(self, statistics: Statistics, model: Ising, data: Tensor) -> None:
-        named: Mapping[str, Statistic]
-        if isinstance(statistics, Sequence):
-            named = {_name_of(each, f"Statistic {position}"): each for position, each in enumerate(statistics)}
-            if len(named) < len(statistics):
-                named = {f"Statistic {position}": each for position, each in enumerate(statistics)}
-        else:
-            named = (
-                statistics if isinstance(statistics, Mapping) else {_name_of(statistics, "The statistic"): statistics}
-            )
+        named = _named(statistics)
         if not named or not all(map(callable, named.values())):
             raise TypeError(f"statistic must be a callable, such as a Multilinear, or several, got {statistics!r}.")
         self._statistics = [bind(statistic, model) for statistic in named.values()]
@@ -71,6 +63,16 @@ class Battery:
     def shaped(self, values: Tensor) -> Tensor:
         """Values `(data sets, k)` as the user's statistic would give them."""
         return (values[:, 0] if self._is_scalar else values).to(self._dtype)
+
+
+def _named(statistics: Statistics) -> Mapping[str, Statistic]:
+    if isinstance(statistics, Mapping):
+        return statistics
+    if not isinstance(statistics, Sequence):
+        return {_name_of(statistics, "The statistic"): statistics}
+    numbered = {f"Statistic {position}": each for position, each in enumerate(statistics)}
+    named = {_name_of(each, number): each for number, each in numbered.items()}
+    return named if len(named) == len(numbered) else numbered
 
 
 def _name_of(statistic: Statistic, otherwise: str) -> str:

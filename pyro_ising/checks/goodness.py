@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from pyro_ising.batching import Batch
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.calibration import Calibration
 from pyro_ising.checks.multilinear import Statistics
-from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
-from pyro_ising.display import Displayed
+from pyro_ising.checks.ranking import Ranked, two_sided_p_value
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.reading import read_dataset, read_one_like
@@ -24,12 +23,9 @@ from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.spins import Data
 from pyro_ising.validation import require_choice, require_count
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 @dataclass(frozen=True, repr=False)
-class GoodnessOfFit(Displayed):
+class GoodnessOfFit(Ranked):
     """The outcome of `goodness_of_fit`. Print it for a reading.
 
     Attributes:
@@ -56,17 +52,14 @@ class GoodnessOfFit(Displayed):
         """Two-sided, and never below `2 / (replicates + 1)`."""
         return two_sided_p_value(self.observed, self.null)
 
-    def summary(self) -> pd.DataFrame:
-        """Each observed value, the range that the model expects, and its p-value."""
-        return table(self.observed, self.null, self.names)
+    @property
+    def _simulated(self) -> Tensor:
+        return self.null
 
-    def _heading(self) -> str:
-        return outline(repr(self))
-
-    def __repr__(self) -> str:
+    @property
+    def _title(self) -> str:
         kind = "calibrated for the fitted parameters" if self.calibrated else "taking the parameters as known"
-        title = f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."
-        return f"{title}\n{reading(self.observed, self.null, self.names)}"
+        return f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."
 
 
 @torch.no_grad()

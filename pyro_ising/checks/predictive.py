@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,22 +11,18 @@ from torch import Tensor
 from pyro_ising.bayes.result import Posterior
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.multilinear import Statistics
-from pyro_ising.checks.ranking import outline, reading, table, two_sided_p_value
-from pyro_ising.display import Displayed
+from pyro_ising.checks.ranking import Ranked, two_sided_p_value
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.reading import read_dataset, read_one_like
 from pyro_ising.learning.simulation import one_row_each, simulate_each
 from pyro_ising.spins import Data
 from pyro_ising.validation import with_batch_axes
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _COMPLETIONS = 32
 
 
 @dataclass(frozen=True, repr=False)
-class PredictiveCheck(Displayed):
+class PredictiveCheck(Ranked):
     """The outcome of `posterior_predictive`. Print it for a reading.
 
     Attributes:
@@ -52,16 +47,13 @@ class PredictiveCheck(Displayed):
         """Two-sided. The posterior has seen the data, so this is small less often than a test's p-value."""
         return two_sided_p_value(self.observed, self.replicated)
 
-    def summary(self) -> pd.DataFrame:
-        """Each observed value, the range that the model expects, and its p-value."""
-        return table(self.observed, self.replicated, self.names)
+    @property
+    def _simulated(self) -> Tensor:
+        return self.replicated
 
-    def _heading(self) -> str:
-        return outline(repr(self))
-
-    def __repr__(self) -> str:
-        title = f"Posterior predictive check on {len(self.replicated)} draws."
-        return f"{title}\n{reading(self.observed, self.replicated, self.names)}"
+    @property
+    def _title(self) -> str:
+        return f"Posterior predictive check on {len(self.replicated)} draws."
 
 
 @torch.no_grad()

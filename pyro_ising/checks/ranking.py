@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from pyro_ising.display import Displayed
 from pyro_ising.learning.uncertainty import central_interval
 
 if TYPE_CHECKING:
@@ -15,6 +16,35 @@ if TYPE_CHECKING:
 
 _LEVEL = 0.05
 _MOST_PRINTED = 10
+
+
+class Ranked(Displayed):
+    """The text and the table of a check that ranks `observed` among simulated values."""
+
+    observed: Tensor
+    names: tuple[str, ...]
+
+    @property
+    def _simulated(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def _title(self) -> str:
+        raise NotImplementedError
+
+    def summary(self) -> pd.DataFrame:
+        """Each observed value, the range that the model expects, and its p-value."""
+        import pandas as pd
+
+        columns = {name: values.tolist() for name, values in _columns(self.observed, self._simulated).items()}
+        return pd.DataFrame(columns, pd.Index(self.names, name="statistic"))
+
+    def _heading(self) -> str:
+        """The title and the verdict, without the lines that the table repeats."""
+        return f"{self._title}\n{repr(self).splitlines()[-1]}"
+
+    def __repr__(self) -> str:
+        return f"{self._title}\n{_reading(self.observed, self._simulated, self.names)}"
 
 
 def two_sided_p_value(observed: Tensor, simulated: Tensor) -> Tensor:
@@ -30,20 +60,7 @@ def _columns(observed: Tensor, simulated: Tensor) -> dict[str, Tensor]:
     return {"observed": observed, "2.5%": low, "97.5%": high, "p_value": two_sided_p_value(observed, simulated)}
 
 
-def table(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> pd.DataFrame:
-    import pandas as pd
-
-    columns = {name: values.tolist() for name, values in _columns(observed, simulated).items()}
-    return pd.DataFrame(columns, pd.Index(names, name="statistic"))
-
-
-def outline(text: str) -> str:
-    """A check's title and verdict, without the lines of its reading that `table` repeats."""
-    title, *_, verdict = text.splitlines()
-    return f"{title}\n{verdict}"
-
-
-def reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
+def _reading(observed: Tensor, simulated: Tensor, names: Sequence[str]) -> str:
     observed, low, high, p_values = _columns(observed, simulated).values()
     lines = [
         f"{names[index]} is {observed[index]:.6g}; the model expects {low[index]:.6g} to {high[index]:.6g} "
