@@ -67,8 +67,9 @@ class NodewiseLasso(Selection):
             np.copyto(best, descent.theta, where=better[owners])
             lowest[better], converged[better] = scores[better], descent.converged[better]
             waited = np.where(better, 0, waited + 1)
-            is_hopeless = (waited >= 3) & (scores - 4 * to_come * (before - descent.loss) > lowest + 3 * cost)
-            going &= (waited < _PATIENCE) & ~is_hopeless
+            # How far above the best a node would stay even with twice the gain that is still to come.
+            excess = scores - 4 * to_come * (before - descent.loss) - lowest
+            going &= ~(((waited >= 3) & (excess > 3 * cost)) | ((waited >= _PATIENCE) & (excess > 0)))
             if not going.any():
                 break
         return best, converged

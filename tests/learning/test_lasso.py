@@ -23,8 +23,8 @@ def test_the_series_match_exp_and_log_to_float32():
     np.testing.assert_allclose(bends[:-2], np.cosh(exact[:-2]) ** -2, rtol=3e-6)
 
 
-@pytest.mark.parametrize("rule", ["and", "or"])
-def test_the_node_wise_rule_is_the_best_of_scikit_learns_whole_paths(rule):
+@pytest.mark.parametrize(("rule", "gamma"), [("and", 0.25), ("or", 0.25), ("or", 3.0)])
+def test_the_node_wise_rule_is_the_best_of_scikit_learns_whole_paths(rule, gamma):
     data = exact_draws(frustrated(5, counts={2: 6}, scale=0.3), 300).numpy()
     coefficients = np.zeros((5, 5))
     for node, target in enumerate(data.T):
@@ -38,12 +38,12 @@ def test_the_node_wise_rule_is_the_best_of_scikit_learns_whole_paths(rule):
         for penalty in largest * np.logspace(0, -4, 100) * (1 + 1e-4):
             found = solver.set_params(C=1 / penalty).fit(standard, target).coef_[0].copy()
             loss = np.logaddexp(0, -target * solver.decision_function(standard)).sum()
-            scored.append((2 * loss + np.count_nonzero(found) * (math.log(300) + 0.5 * math.log(4)), list(found)))
+            scored.append((2 * loss + np.count_nonzero(found) * (math.log(300) + 2 * gamma * math.log(4)), list(found)))
         coefficients[node, np.arange(5) != node] = min(scored)[1] / others.std(0) / 2
     votes = (coefficients != 0).astype(int) + (coefficients.T != 0)
     expected = (coefficients + coefficients.T) / 2 * (votes == 2 if rule == "and" else votes > 0)
     assert 0 < np.count_nonzero(expected) < 20
-    np.testing.assert_allclose(interop.to_matrix(lasso(data, rule=rule)), expected, atol=1e-3)
+    np.testing.assert_allclose(interop.to_matrix(lasso(data, rule=rule, gamma=gamma)), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["dense", "cold", "covariates"])
