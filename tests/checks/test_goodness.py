@@ -154,8 +154,11 @@ def test_labels_and_coding_follow_the_values_into_a_test():
 @pytest.mark.filterwarnings("ignore:Some spins are perfectly predictable")
 def test_many_parameters_are_calibrated_within_the_datas_phase():
     # Rows near the barrier are common here, so replicates that weren't kept well clear of it would pile up there.
-    lower_phase, tests = curie_weiss_log_weights(24, 2.2, 0.2)[:9].softmax(0), []
+    lower_phase, tests = curie_weiss_log_weights(20, 1.7, 0.12)[:7].softmax(0), []
     for _ in range(10):
-        data = torch.rand(4000, 24).argsort(-1) < torch.multinomial(lower_phase, 4000, replacement=True)[:, None]
+        data = torch.rand(4000, 20).argsort(-1) < torch.multinomial(lower_phase, 4000, replacement=True)[:, None]
         tests.append(goodness_of_fit(data, fit(data), lambda spins: (spins > 0).sum(-1) ** 3, replicates=19))
     assert_calibrated(tests)
+    # Within a phase the regression is on the sufficient statistics, so it leaves nothing of one of them.
+    total = goodness_of_fit(data, fit(data), lambda spins: spins.sum(-1), replicates=19)
+    assert (total.null - total.observed).abs().max() < 0.05 * (2.0 * data.sum(-1)).std() / 4000**0.5
