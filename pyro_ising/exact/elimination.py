@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pyro_ising.exact.plan import Bucket, Plan
+from pyro_ising.seeding import generator
 
 # Table entries held at once. A larger plan runs in segments, which are computed again on the way back.
 HELD_ENTRIES = 2**26
@@ -40,7 +41,7 @@ def draw(plan: Plan, parameters: Tensor, count: int) -> Tensor:
         cumulative /= cumulative[..., -1:].clone()
         if table.shape[2] > 1:
             cumulative += torch.arange(table.shape[2], device=table.device)[:, None]
-        uniform = torch.rand(columns.shape, dtype=table.dtype, device=table.device)
+        uniform = torch.rand(columns.shape, generator=generator(), dtype=table.dtype, device=table.device)
         found = torch.searchsorted(cumulative.flatten(1).contiguous(), columns + uniform, right=True)
         return (found - columns * states).clamp(max=states - 1)
 

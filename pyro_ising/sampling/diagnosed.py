@@ -13,6 +13,7 @@ from pyro_ising.parameters import Parameters
 from pyro_ising.sampling.diagnostics import MOST_SPREAD, observe
 from pyro_ising.sampling.ensemble import Ensemble, opposed_starts
 from pyro_ising.sampling.sampler import Outcome, Report
+from pyro_ising.seeding import generator
 
 # A budget covers finding equilibrium and this many draws. Further draws cost in proportion.
 BUDGETED_DRAWS = 1024
@@ -76,7 +77,7 @@ def _draw(ensemble: Ensemble, sets: Tensor, count: int, gap: int) -> Tensor:
     """Branch the replicas to fill the lanes, and take a draw from each branch after every gap."""
     spins_per_branch = int(sets.sum()) * ensemble.spins[0, 0].numel()
     rounds = math.ceil(count / max(min(_BRANCHED_SPINS // spins_per_branch, BUDGETED_DRAWS), 1))
-    parents = torch.randperm(ensemble.spins.shape[1], device=sets.device)
+    parents = torch.randperm(ensemble.spins.shape[1], generator=generator(), device=sets.device)
     branches = ensemble.select(sets, parents[torch.arange(math.ceil(count / rounds)) % len(parents)])
     draws = []
     for _ in range(rounds):

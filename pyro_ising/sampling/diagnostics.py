@@ -15,6 +15,7 @@ from pyro_ising.sampling.ensemble import Ensemble
 MOST_SPREAD = 0.1
 RECORDS = 64
 _MOST_DRIFT = 4.5  # standard errors between the two halves of a window
+_SPINS_PER_PASS = 2**18
 
 
 class Verdict(NamedTuple):
@@ -51,18 +52,23 @@ def observe(ensemble: Ensemble, window: int) -> Verdict:
     directions = torch.stack([reference, torch.ones_like(reference)], -1)
     totals = torch.zeros(2, *ensemble.draws().shape, dtype=torch.int8, device=model.device)
     summaries = []
-    for _ in range(records):
-        ensemble.advance(window // records)
-        spins = ensemble.draws()
-        projections = spins.float() @ directions
-        totals[0] += spins
-        totals[1] += spins * (1 - 2 * (projections[..., :1] < 0).char())
-        energy = kernels.interaction(model, spins)
-        summaries.append(torch.cat([energy[..., None], projections, projections.abs()], -1))
+    # A small ensemble costs only its calls, so several records are summarised at once.
+    together = max(_SPINS_PER_PASS // ensemble.draws().numel(), 1)
+    for done in range(0, records, together):
+        states = []
+        for _ in range(min(together, records - done)):
+            ensemble.advance(window // records)
+            states.append(ensemble.draws().clone())
+        spins = torch.stack(states, 1)
+        projections = spins.float() @ directions[:, None]
+        totals[0] += spins.sum(1, dtype=torch.int8)
+        totals[1] += (spins * (1 - 2 * (projections[..., :1] < 0).char())).sum(1, dtype=torch.int8)
+        energy = kernels.interaction(model, spins.flatten(1, 2)).view(spins.shape[:3])
+        summaries.append(torch.cat([energy[..., None], projections, projections.abs()], -1).transpose(0, 1))
 
     means = totals.float() / records
     spin_spread = _ratio(means.var(2), 1 - means.mean(2).square()).amax((0, 2))
-    series = torch.stack(summaries)
+    series = torch.cat(summaries)
     summary_spread = _ratio(series.mean(0).var(1), series.var((0, 2))).amax(-1)
     change = series[records // 2 :].mean(0) - series[: records // 2].mean(0)
     replicas = change.shape[1]

@@ -151,6 +151,14 @@ class Auto(Sampler):
         return _serve(methods, model, count)
 
 
+class Hasty(Auto):
+    """For draws that only steer a fit: it takes diagnosed ones wherever elimination would keep the caller waiting."""
+
+    def _exactly(self, model: Parameters, count: int, nanoseconds: float) -> Iterator[Outcome]:
+        sweeping = 1000 * sweep_nanoseconds(model.graph, model.num_sets, count)
+        return super()._exactly(model, count, min(nanoseconds, 1.5e7 + sweeping))
+
+
 def _serve(methods: list[Method], model: Parameters, count: int) -> tuple[Tensor, list[Report]]:
     """Give each method the sets that the ones before it left."""
     pending = list(range(model.num_sets))

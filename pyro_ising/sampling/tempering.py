@@ -13,6 +13,7 @@ from pyro_ising.parameters import Parameters
 from pyro_ising.sampling import glauber, kernels
 from pyro_ising.sampling.ensemble import Ensemble
 from pyro_ising.sampling.ladder import even_ladder, lengths, respace
+from pyro_ising.seeding import generator
 
 _SWEEPS_PER_STEP = 4
 _GAP_LENGTH = 0.8  # about 57% of swaps are accepted
@@ -73,7 +74,8 @@ class Tempering(Ensemble):
         """The chain, as a flat index, that each rung takes its state from."""
         sources = torch.arange(interaction.numel(), device=interaction.device).view(interaction.shape)
         gaps = self.ladder.diff()[:, None]
-        slack = torch.rand_like(interaction[..., 1:], dtype=torch.float32).log()
+        slack = torch.rand(interaction[..., 1:].shape, generator=generator(), dtype=torch.float32, device=gaps.device)
+        slack.log_()
         for parity in (0, 1):
             hot, cold = sources[..., parity:-1:2], sources[..., parity + 1 :: 2]
             gain = gaps[..., parity::2] * (interaction.take(hot) - interaction.take(cold))
@@ -122,4 +124,5 @@ def flip_globally(model: Parameters, spins: Tensor) -> Tensor:
     if not (model.graph.is_pairwise and spins.is_cpu) or model.field.isinf().any():
         gain = gain + kernels.interaction(model, mirrored) - kernels.interaction(model, spins)
     # The heat-bath rule: Metropolis would flip a symmetric model back and forth for ever.
-    return torch.where((torch.rand_like(gain) < gain.sigmoid())[..., None], mirrored, spins)
+    uniform = torch.rand(gain.shape, generator=generator(), dtype=gain.dtype, device=gain.device)
+    return torch.where((uniform < gain.sigmoid())[..., None], mirrored, spins)
