@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from pyro_ising.exact import elimination
+from pyro_ising.exact import elimination, thirds
 from pyro_ising.exact.plan import Plan, find_plan, require_plan
 from pyro_ising.hypergraph import Hypergraph
 from pyro_ising.parameters import Parameters
@@ -19,6 +20,7 @@ __all__ = [
     "entropy",
     "find_plan",
     "log_partition",
+    "log_partition_nanoseconds",
     "moments",
     "most_likely",
     "require_plan",
@@ -38,7 +40,20 @@ def log_partition(model: Parameters) -> Tensor:
     """log Z for each set, differentiable to any order."""
     parameters = _joined(model)
     excess = (model.field.abs() - parameters[:, : model.num_nodes].abs()).sum(-1)
-    return _in_batches(model, parameters, elimination.log_partition) + excess
+
+    def compute(plan: Plan, sets: Tensor) -> Tensor:
+        # A trace is replayed on couplings whose underflow it wouldn't notice.
+        by_thirds = not torch.jit.is_tracing() and thirds.nanoseconds(model.graph, 1) < plan.nanoseconds(1, 0)
+        value = thirds.log_partition(model.graph, sets) if by_thirds else None
+        return elimination.log_partition(plan, sets) if value is None else value
+
+    return _in_batches(model, parameters, compute) + excess
+
+
+def log_partition_nanoseconds(graph: Hypergraph, sets: int) -> float:
+    """Roughly how long `log_partition` takes on one core, or infinity beyond reach."""
+    plan = find_plan(graph)
+    return math.inf if plan is None else min(plan.nanoseconds(sets, 0), thirds.nanoseconds(graph, sets))
 
 
 def moments(model: Parameters) -> tuple[Tensor, Tensor]:

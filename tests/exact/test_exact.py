@@ -83,3 +83,13 @@ def test_beyond_the_limit_it_refuses_at_once(topology):
     with pytest.raises(ValueError, match=r"limit is an elimination width \(treewidth\) of 24"):
         Ising(topology, 0.1, likelihood="exact")
     assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize("scale", [0.3, 3.0, 300.0], ids=["warm", "cold", "underflowing"])
+def test_log_partition_by_thirds_has_the_value_and_gradient_of_enumeration(scale):
+    ising = reference.frustrated(16, batch=(2,), scale=scale, counts={2: 110})
+    coupling = ising.coupling.clone().requires_grad_()
+    tracked = Ising(ising.topology, coupling, ising.field)
+    values = tracked.log_partition().value, reference.log_weight(tracked, reference.states(16)[:, None]).logsumexp(0)
+    assert_close(*values)
+    assert_close(*(torch.autograd.grad(value.sum(), coupling)[0] for value in values))
