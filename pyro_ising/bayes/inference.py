@@ -4,49 +4,46 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
-from typing import Literal, TypeAlias, get_args
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
 from pyro_ising import exact
 from pyro_ising.bayes import priors
-from pyro_ising.bayes.chains import Chains, CorrectedChains, GaussianChains
+from pyro_ising.bayes.chains import Chains
 from pyro_ising.bayes.convergence import Diagnostics
-from pyro_ising.bayes.mixtures import Mixture, Spikes, mixture_of
+from pyro_ising.bayes.laplace import posterior_mode
+from pyro_ising.bayes.mixtures import Spikes, mixture_of
 from pyro_ising.bayes.result import Posterior
-from pyro_ising.bayes.targets import Calibrated, Exact, Exchanged
-from pyro_ising.bayes.variational import Variational, precision_entries
+from pyro_ising.bayes.starting import Start
+from pyro_ising.bayes.variational import precision_entries
+from pyro_ising.hypergraph import Hypergraph
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import starting_point
-from pyro_ising.learning.missing import completed_for_selection
-from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.likelihood import exact_nanoseconds
+from pyro_ising.learning.objective import DENSE_LIMIT
 from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import require_rows
+from pyro_ising.learning.resemblance import Gap, measure_gap
 from pyro_ising.learning.simulation import one_row_each
-from pyro_ising.learning.solver import Penalty, minimise
 from pyro_ising.progress import progress
+from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.spins import Data
 from pyro_ising.topology import TopologyLike
 from pyro_ising.validation import require_choice, require_count
 
-Method: TypeAlias = Literal["auto", "exact", "calibrated", "exchange", "variational"]
+Method: TypeAlias = Literal["auto", "exact", "calibrated", "exchange", "variational", "laplace"]
 
 MAX_PARAMETERS = 4096
 MAX_PRECISION_ENTRIES = 100_000_000
 
-_TARGETS: dict[str, type[Exact | Calibrated | Exchanged]] = {
-    "exact": Exact,
-    "calibrated": Calibrated,
-    "exchange": Exchanged,
-}
 _CHEAP_NANOSECONDS = 2e6  # for one exact log Z of all the chains
+_BEARABLE_NANOSECONDS = 4e7  # the same, where the pseudo-likelihood has failed
+_HOPELESS_GAP = 1.0  # of the pilot's model, past which the chains on the pseudo-likelihood aren't run
 _MANY_PARAMETERS = 500  # from here on a chain costs more than the calls that chains share
 _LEAST_RECORDS = 125
-_PILOT_ITERATIONS, _PILOT_DRAWS = 24, 32
-_WARM_UP = 60
 _MOST_THINNING = 32
 
 
@@ -73,9 +70,11 @@ def posterior(
         prior: On the couplings: `priors.Normal()` by default, or `Laplace`, `Horseshoe` or `SpikeAndSlab`.
         draws: How many to keep.
         method: `"exact"`, the true likelihood by variable elimination; `"calibrated"`, the pseudo-likelihood with the
-            sandwich's spread; `"exchange"`, the true likelihood by auxiliary draws, for few parameters; or
-            `"variational"`, a Gaussian in place of the likelihood, for large models. `"auto"` is exact where that
-            is cheap, and otherwise calibrated.
+            sandwich's spread; `"exchange"`, the true likelihood by auxiliary draws, for few parameters;
+            `"variational"`, a Gaussian in place of the pseudo-likelihood, for large models; or `"laplace"`, one in
+            place of the true likelihood. `"auto"` is exact where that is cheap, and otherwise calibrated. If its
+            model's draws then don't resemble the rows, it goes on to `"exact"`, or beyond its reach to `"laplace"`,
+            as `"variational"` does.
         field_scale: The standard deviation of the normal prior on fields, and on slopes per standard deviation of
             their covariates.
         effort: A factor on how long the chains may run.
@@ -102,21 +101,66 @@ def posterior(
         chosen = _choose(method, design, count)
         mixture = mixture_of(prior, design, count)
         rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
-        chains = _warmed_up(chosen, design.with_covariates(rows), rows, mixture, field_scale)
+        start = Start(design.with_covariates(rows), rows, mixture, field_scale, chosen)
         most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
-        records, diagnostics = _run(chains, max(math.ceil(draws / count), _LEAST_RECORDS), most)
+        is_checked = method in ("auto", "variational", "laplace")
+        run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, is_checked)
         return Posterior(
             given,
             design,
-            records,
+            run.records,
             draws,
-            diagnostics,
-            point=_point_estimate(chains, records),
-            method=chosen,
+            run.diagnostics,
+            point=run.point[0],
+            method=run.method,
             prior=prior,
             prior_inclusion=mixture.inclusion if isinstance(mixture, Spikes) else None,
             positive=positive,
+            failed_check=run.failed_check,
         ).warned()
+
+
+class _Run(NamedTuple):
+    method: str
+    records: Tensor
+    diagnostics: Diagnostics
+    point: Tensor
+    failed_check: Gap | None = None
+
+
+def _sampled(start: Start, length: int, most_thinning: int, is_checked: bool) -> _Run:
+    """Run the chosen method and, if it is checked and its model fails, one on the true likelihood."""
+
+    def run_of(method: str, chains: Chains) -> _Run:
+        records, diagnostics = _run(chains, length, most_thinning)
+        return _Run(method, records, diagnostics, _point_estimate(chains, records)[None])
+
+    def failure(theta: Tensor) -> Gap | None:
+        gap = measure_gap(start.design, start.data, theta) if is_checked else None
+        return gap if gap and gap.is_too_wide else None
+
+    def with_sound_point(run: _Run) -> _Run:
+        """Under a sparse prior, the mean of models that reproduce the data needn't be one itself."""
+        if start.mixture.is_fixed or not failure(run.point):
+            return run
+        variances = start.variances().clamp(min=run.point.square()).where(run.point != 0, 0)
+        return run._replace(point=posterior_mode(start.design, start.data, variances, run.point))
+
+    if start.method == "laplace":
+        return with_sound_point(run_of("laplace", start.from_likelihood("laplace")))
+    if start.method == "exact":
+        return with_sound_point(run_of("exact", start.from_pseudolikelihood()))
+    first, gap = None, failure(start.pilot[0].centre)
+    if gap is None or gap.size < _HOPELESS_GAP:
+        first = run_of(start.method, start.from_pseudolikelihood())
+        if (gap := failure(first.point)) is None:
+            return first
+    if start.design.size <= DENSE_LIMIT:
+        cost = exact_nanoseconds(start.design, len(start.mixture.latent))
+        method = "exact" if start.method == "calibrated" and cost <= _BEARABLE_NANOSECONDS else "laplace"
+        with suppress(MixingError):
+            return with_sound_point(run_of(method, start.from_likelihood(method)))._replace(failed_check=gap)
+    return (first or run_of(start.method, start.from_pseudolikelihood()))._replace(failed_check=gap)
 
 
 def _checked(data: Dataset, tied: bool) -> Dataset:
@@ -146,38 +190,12 @@ def _choose(method: Method, design: Design, chains: int) -> str:
         exact.require_plan(design.graph)
     if method != "auto":
         return method
-    plan = exact.find_plan(design.graph) if design.graph.num_nodes <= 200 else None
-    is_cheap = plan is not None and plan.nanoseconds(chains * len(design.features), 0) <= _CHEAP_NANOSECONDS
-    return "exact" if is_cheap else "calibrated"
+    return "exact" if _is_cheap(design.graph, chains * len(design.features)) else "calibrated"
 
 
-def _warmed_up(method: str, design: Design, data: Dataset, mixture: Mixture, field_scale: float) -> Chains:
-    """Every method starts from the variational fit, which starts from the mode under a normal prior."""
-    completed = completed_for_selection(design, data)
-    if method != "variational":
-        # These chains impute for themselves, so the Gaussian that guides them is that of complete rows.
-        completed = replace(completed, source=None)
-    pseudo = PseudoLikelihood(design.with_covariates(completed), completed)
-    independent, count = starting_point(design, data)[0], design.num_couplings
-    ridge = torch.full_like(independent, field_scale**-2)
-    ridge[:, :count] = design.orders / mixture.slab[0] / (mixture.inclusion if isinstance(mixture, Spikes) else 1)
-    mode = minimise(pseudo, independent, Penalty(ridge, torch.ones_like(ridge, dtype=torch.bool)), slack=100).theta
-    gaussian, theta = Variational(pseudo, mode), mode.repeat(len(mixture.latent), 1)
-    for _ in progress(range(6 if method == "variational" else 3), "Approximating the posterior"):
-        pilot, visited = GaussianChains(design, mixture, theta, gaussian, field_scale), list[Tensor]()
-        pilot.warm_up(_PILOT_ITERATIONS)
-        while len(visited) * len(theta) < _PILOT_DRAWS:
-            pilot.warm_up(2)
-            visited.append(pilot.theta)
-        gaussian, theta = Variational(pseudo, torch.cat(visited), gaussian), pilot.theta
-    chains: Chains
-    if method == "variational":
-        chains = GaussianChains(design, mixture, theta, gaussian, field_scale)
-    else:
-        target = _TARGETS[method](design, gaussian, completed)
-        chains = CorrectedChains(design, mixture, theta, data, target, field_scale)
-    chains.warm_up(_WARM_UP * (5 if method == "exchange" else 1))
-    return chains
+def _is_cheap(graph: Hypergraph, sets: int) -> bool:
+    plan = exact.find_plan(graph) if graph.num_nodes <= 200 else None
+    return plan is not None and plan.nanoseconds(sets, 0) <= _CHEAP_NANOSECONDS
 
 
 def _run(chains: Chains, length: int, most_thinning: int) -> tuple[Tensor, Diagnostics]:

@@ -19,6 +19,7 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.draws import ParameterDraws
 from pyro_ising.learning.estimation import constant_nodes
+from pyro_ising.learning.resemblance import Gap, measure_gap
 from pyro_ising.learning.result import FitWarning
 from pyro_ising.learning.tables import empty_cells
 from pyro_ising.topology import Label, Term
@@ -26,6 +27,8 @@ from pyro_ising.validation import preview
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_ON_THE_LIKELIHOOD = ("exact", "exchange", "laplace")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,6 +56,7 @@ class Posterior(ParameterDraws):
     prior: Prior
     prior_inclusion: float | None
     positive: Hashable
+    failed_check: Gap | None = None  # by the model on the pseudo-likelihood
 
     @property
     def draws(self) -> Ising:
@@ -154,7 +158,19 @@ class Posterior(ParameterDraws):
             lines.append(f"{self.model.topology.num_terms} terms are more likely present than absent.")
         if self.separated:
             lines.append(f"These pairs are separated, so the prior bounds them: {preview(self.separated)}.")
-        return "\n".join([*lines, *self._doubts])
+        return "\n".join([*lines, *self._simulation_notes, *self._doubts])
+
+    @cached_property
+    def _simulation_notes(self) -> list[str]:
+        if self.failed_check and self.method in _ON_THE_LIKELIHOOD:
+            return [
+                f"The pseudo-likelihood's model didn't reproduce the data ({self.failed_check}), so the posterior "
+                "is on the true likelihood."
+            ]
+        is_unchecked = self.method not in _ON_THE_LIKELIHOOD and not self.failed_check
+        if is_unchecked and (gap := measure_gap(self.design, self.data, self.point[None])) and gap.is_too_wide:
+            return [f'The model doesn\'t reproduce the data: {gap}. To simulate, use method="auto".']
+        return []
 
     @property
     def _doubts(self) -> list[str]:
@@ -162,6 +178,11 @@ class Posterior(ParameterDraws):
         if not self.converged:
             names = [self._names[position] for position in self.diagnostics.failing.nonzero()[:, 0].tolist()]
             doubts.append(f"The chains have not converged for {preview(names)}. Pass a larger effort.")
+        if self.failed_check and self.method not in _ON_THE_LIKELIHOOD:
+            doubts.append(
+                f"The model doesn't reproduce the data: {self.failed_check}. The true likelihood was out of reach, "
+                "so don't simulate from it. A topology with fewer terms may do."
+            )
         if self.constant:
             doubts.append(f"The couplings of constant columns rest on the prior alone: {preview(self.constant)}.")
         return doubts

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from pyro_ising.bayes.exchange import exchanged_log_ratios
+from pyro_ising.bayes.laplace import Laplace
 from pyro_ising.bayes.sandwich import Sandwich
 from pyro_ising.bayes.variational import Variational
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.likelihood import exact_likelihood
+from pyro_ising.learning.likelihood import ExactLikelihood
 from pyro_ising.learning.objective import PseudoLikelihood
 from pyro_ising.learning.regression import statistics_by_row
 from pyro_ising.learning.uncertainty import score_covariance
@@ -39,7 +40,7 @@ class Target(ABC):
     precision: Tensor
     pull: Tensor
 
-    def __init__(self, design: Design, pilot: Variational) -> None:
+    def __init__(self, design: Design, pilot: Variational | Laplace) -> None:
         self.design, self.centre = design, pilot.centre
         self._tilt = torch.zeros_like(self.centre)
 
@@ -114,18 +115,37 @@ class Calibrated(Target):
 class Exact(Target):
     """The true likelihood, with log Z from variable elimination."""
 
-    def __init__(self, design: Design, pilot: Variational, data: Dataset) -> None:
+    def __init__(self, design: Design, pilot: Variational | Laplace, data: Dataset) -> None:
         super().__init__(design, pilot)
-        self.precision = _information(design, data, self.centre)[0]
+        self.precision = pilot.precision if isinstance(pilot, Laplace) else _information(design, data, self.centre)[0]
 
     def _take(self, rows: Dataset) -> None:
-        self._likelihood = exact_likelihood(PseudoLikelihood(self.design.with_covariates(rows), rows))
+        self._likelihood = ExactLikelihood(PseudoLikelihood(self.design.with_covariates(rows), rows))
 
     def _loss(self, theta: Tensor) -> Tensor:
         return self._likelihood.loss(theta)
 
     def _gradient(self, theta: Tensor) -> Tensor:
         return self._likelihood(theta)[1]
+
+
+class Gaussian(Target):
+    """Laplace's approximation on its own, which leaves no remainder."""
+
+    has_gradient = False
+
+    def __init__(self, design: Design, pilot: Laplace) -> None:
+        super().__init__(design, pilot)
+        self.precision, self._pull = pilot.precision, pilot.pull
+
+    def _take(self, rows: Dataset) -> None:
+        """The approximation has seen the rows already."""
+
+    def _loss(self, theta: Tensor) -> Tensor:
+        return (theta * (_times(theta, self.precision) / 2 - self._pull)).sum(-1)
+
+    def _gradient(self, theta: Tensor) -> Tensor:
+        return _times(theta, self.precision) - self._pull
 
 
 class Exchanged(Target):

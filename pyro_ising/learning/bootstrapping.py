@@ -12,7 +12,6 @@ from torch import Tensor
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.draws import ParameterDraws
-from pyro_ising.learning.recipe import Result
 from pyro_ising.learning.resampling import count_generator, refitted, reweightings
 from pyro_ising.learning.result import Fit, require_fit
 from pyro_ising.learning.simulation import one_row_each, simulate
@@ -82,6 +81,8 @@ def bootstrap(
 ) -> Bootstrap:
     """Run a fit's estimator again, selection included, on resamples of the data.
 
+    Resamples take the method that the fit ended on, and aren't checked themselves.
+
     Every resample is fitted and counted, even one in which a rare item is constant. After selection or shrinkage the
     intervals show how stable the estimator is, and aren't confidence intervals.
 
@@ -102,9 +103,10 @@ def bootstrap(
         parametric = fitted.design.tied and float(dataset.size) < LEAST_ROWS
     with torch.inference_mode(False):
         resamples = _simulated(fitted, dataset, replicates) if parametric else _resampled(dataset, replicates)
-        design, estimate, _ = refitted(fitted.recipe, [Result(fitted.design, fitted.estimate)], resamples, dataset)
+        recipe = fitted.recipe.for_resamples(fitted.finishes)
+        design, estimate, *_ = refitted(recipe, [fitted.result], resamples, dataset)
     flags = estimate.separated[1:].any(-1), estimate.converged[1:]
-    return Bootstrap(dataset, design, estimate.theta, str(fitted.recipe), parametric, *flags)
+    return Bootstrap(dataset, design, estimate.theta, fitted.estimator, parametric, *flags)
 
 
 def _resampled(data: Dataset, replicates: int) -> Iterator[Dataset]:

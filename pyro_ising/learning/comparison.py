@@ -12,8 +12,9 @@ from torch import Tensor
 
 from pyro_ising.display import Displayed
 from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.finishing import LIKELIHOOD
 from pyro_ising.learning.fitting import fit
-from pyro_ising.learning.recipe import Result
+from pyro_ising.learning.recipe import Recipe
 from pyro_ising.learning.resampling import count_generator, refitted, reweightings
 from pyro_ising.learning.result import Fit, parameter_name, require_fit
 from pyro_ising.learning.simulation import whole_counts
@@ -100,7 +101,7 @@ class Comparison(Displayed):
         differing = [self.topology.term(term) for term in (self.adjusted_p_value <= _LEVEL).nonzero()[:, 0].tolist()]
         return "\n".join(
             [
-                f"Comparison by {self.first.recipe} of {self.first.data.describe()} and "
+                f"Comparison by {self.first.estimator} of {self.first.data.describe()} and "
                 f"{self.second.data.describe()}, over {len(self.coupling) - 1} permutations.",
                 f"Total strength: {self.strength[0]:.3g} and {self.strength[1]:.3g}, p = {self.strength_p_value:.3g}.",
                 f"Structure: the largest difference is {self.difference[largest]:.3g}, at "
@@ -149,7 +150,7 @@ def compare(
         raise ValueError("compare takes one table for each group, but got a batch. Loop over it.")
     if min(float(group.size) for group in groups) < 2 or not fitted.data.topology.num_terms:
         raise ValueError("compare needs some terms, and at least two rows in each group to deal out.")
-    fits = fitted, Fit(fitted.recipe, groups[1]).warned()
+    fits, recipe = _fitted_alike(fitted, groups[1])
     pooled, generator = _pooled(*groups), count_generator()
     counts = whole_counts(pooled).cpu().numpy()
 
@@ -158,10 +159,19 @@ def compare(
         return np.stack([dealt, counts - dealt], 1).reshape(2 * count, -1)
 
     with torch.inference_mode(False):
-        originals = [Result(each.design, each.estimate) for each in fits]
-        design, estimate, _ = refitted(fitted.recipe, originals, reweightings(pooled, permutations, deal), pooled)
+        originals = [each.result for each in fits]
+        design, estimate, *_ = refitted(recipe, originals, reweightings(pooled, permutations, deal), pooled)
     coupling = design.coupling(estimate.theta).view(permutations + 1, 2, -1)
-    return Comparison(*fits, pooled.topology.with_graph(design.graph), coupling)
+    return Comparison(fits[0], fits[1], pooled.topology.with_graph(design.graph), coupling)
+
+
+def _fitted_alike(first: Fit, second: Dataset) -> tuple[list[Fit], Recipe]:
+    """Both groups' fits and the recipe for their permutations. If either needs maximum likelihood, all take it."""
+    fits = [first, Fit(first.recipe, second).warned()]
+    recipe = first.recipe.for_resamples(each for fitted in fits for each in fitted.finishes)
+    if recipe.method == LIKELIHOOD:
+        fits = [fitted.on_its_terms(recipe) if fitted.method == "pseudo" else fitted for fitted in fits]
+    return fits, recipe
 
 
 def _pooled(first: Dataset, second: Dataset) -> Dataset:

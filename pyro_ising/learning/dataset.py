@@ -71,6 +71,10 @@ class Dataset:
         parts = [f"{size:g} observation{'s' * (size != 1)}", *[f" with {cells:g} missing cells"] * bool(cells)]
         return "".join(parts + [f", besides {self.empty_rows} wholly empty"] * bool(self.empty_rows))
 
+    def has_rows_of(self, other: Dataset) -> bool:
+        ours, theirs = self.spins.nan_to_num(), other.spins.nan_to_num()
+        return ours.shape == theirs.shape and bool((ours == theirs).all())
+
     def select(self, sets: slice) -> Dataset:
         spins = self.spins[sets]
         weights = self.weights if len(self.weights) == 1 else self.weights[sets]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.path import Path, Step
 from pyro_ising.learning.reading import read_dataset
-from pyro_ising.learning.recipe import Result, Selection
+from pyro_ising.learning.recipe import RefitMethod, Result, Selection
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.submodel import ROUGH_ITERATIONS, Submodel, all_but_weakest
 from pyro_ising.progress import progress
@@ -32,6 +32,7 @@ def decimate(
     topology: TopologyLike | None = None,
     *,
     rule: Literal["evidence", "tilted"] = "evidence",
+    method: RefitMethod = "auto",
     field: bool = True,
     covariates: Data = None,
     weights: Data = None,
@@ -46,6 +47,7 @@ def decimate(
         rule: `"evidence"` drops the least significant terms until each one left is more likely present than
             absent, and then gives dropped terms another chance. `"tilted"` is the authors' rule: drop the smallest
             couplings, and take the peak of the tilted pseudo-likelihood. It keeps many terms on pure noise.
+        method: How the kept terms are fitted at the end, as in `fit`. They are always chosen by pseudo-likelihood.
 
     The other arguments are those of `fit`.
 
@@ -55,8 +57,9 @@ def decimate(
         ((0, 1), (1, 2), (2, 3), (3, 4))
     """
     require_choice("rule", rule, ("evidence", "tilted"))
+    require_choice("method", method, get_args(RefitMethod))
     dataset = read_dataset(data, topology, weights=weights, covariates=covariates, positive=positive)
-    return Fit(Decimation(rule=rule, field=field, positive=positive), dataset).warned()
+    return Fit(Decimation(rule=rule, method=method, field=field, positive=positive), dataset).warned()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +111,7 @@ class Decimation(Selection):
         return replace(path, steps=tuple(steps), chosen=chosen, completed=None)
 
     def __str__(self) -> str:
-        return "decimation" if self.rule == "evidence" else "decimation with the tilted rule"
+        return self._named("decimation" if self.rule == "evidence" else "decimation with the tilted rule")
 
 
 class _Trail:

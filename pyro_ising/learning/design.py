@@ -72,6 +72,9 @@ class Design:
     def with_graph(self, graph: Hypergraph) -> Design:
         return replace(self, graph=graph)
 
+    def to(self, device: str) -> Design:
+        return replace(self, features=self.features.to(device), to_raw=self.to_raw.to(device))
+
     def with_rows(self, rows: slice | Tensor) -> Design:
         return self if len(self.features) == 1 else replace(self, features=self.features[rows])
 

@@ -30,6 +30,13 @@ class Estimate(NamedTuple):
     separated: Tensor
     converged: Tensor
 
+    def select(self, sets: slice) -> Estimate:
+        return Estimate(*(part[sets] for part in self))
+
+
+def concatenate(estimates: list[Estimate]) -> Estimate:
+    return Estimate(*map(torch.cat, zip(*estimates, strict=True)))
+
 
 def starting_point(design: Design, data: Dataset) -> tuple[Tensor, Penalty]:
     """Independent spins, and the weak ridge.

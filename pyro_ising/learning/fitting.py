@@ -9,17 +9,17 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from pyro_ising import exact
 from pyro_ising.learning import uncertainty
 from pyro_ising.learning.closed_forms import CLOSED_FORMS, invert_covariance
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import Estimate, maximise
-from pyro_ising.learning.likelihood import exact_likelihood, fisher_information, maximise_exact, maximise_sampled
-from pyro_ising.learning.lost_information import incomplete_sandwich, observed_information
+from pyro_ising.learning.estimation import Estimate, concatenate, maximise
+from pyro_ising.learning.lost_information import incomplete_sandwich
 from pyro_ising.learning.missing import impute, maximise_observed
 from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
 from pyro_ising.learning.reading import read_dataset
-from pyro_ising.learning.recipe import Recipe, Result, concatenate, require_rows
+from pyro_ising.learning.recipe import NAMES, Recipe, Result, require_rows
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.simulation import simulate
 from pyro_ising.progress import progress
@@ -28,16 +28,8 @@ from pyro_ising.spins import Data
 from pyro_ising.topology import TopologyLike
 from pyro_ising.validation import require_choice
 
-Method: TypeAlias = Literal["pseudo", "exact", "sampled", "mean_field", "tap", "bethe"]
+Method: TypeAlias = Literal["auto", "pseudo", "exact", "sampled", "mean_field", "tap", "bethe"]
 
-_NAMES = {
-    "pseudo": "maximum pseudo-likelihood",
-    "exact": "exact maximum likelihood",
-    "sampled": "sampled maximum likelihood",
-    "mean_field": "mean-field inversion",
-    "tap": "TAP inversion",
-    "bethe": "Bethe inversion",
-}
 _VALUES_PER_PASS = 2**20
 
 
@@ -49,7 +41,7 @@ def fit(
     field: bool = True,
     covariates: Data = None,
     weights: Data = None,
-    method: Method = "pseudo",
+    method: Method = "auto",
     positive: Hashable = None,
 ) -> Fit:
     """Estimate the couplings and fields of a topology.
@@ -67,7 +59,8 @@ def fit(
             `(rows, nodes, covariates)`. Each node has its own slopes on covariates that vary by row, unless tied.
         weights: How many times each row counts.
         method: `"pseudo"`-likelihood, for any size; `"exact"` maximum likelihood, within exact reach;
-            `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`.
+            `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`. `"auto"` is
+            the pseudo-likelihood, unless its model's draws don't resemble the rows, and then maximum likelihood.
         positive: The value that means +1, as in `as_spins`.
 
     Examples:
@@ -84,55 +77,45 @@ def fit(
 @dataclass(frozen=True, kw_only=True)
 class AllTerms(Recipe):
     tied: bool
-    method: Method
 
-    def run(self, data: Dataset) -> Result:
+    def run(self, data: Dataset, repeated: Result | None = None) -> Result:
         if not self.tied:
             require_rows(data)
         design = Design.of(data, tied=self.tied, field=self.field)
+        if self.method == "exact":
+            exact.require_plan(design.graph)
         if data.is_incomplete:
-            return Result(design, concatenate([self._estimate_incomplete(design, one) for one in data.one_by_one()]))
-        values = data.spins[0].numel() + min(design.size, DENSE_LIMIT) ** 2
-        step = 1 if self.method in ("exact", "sampled") else max(_VALUES_PER_PASS // values, 1)
-        passes = progress(range(0, len(data.spins), step), "Fitting")
-        objectives = (PseudoLikelihood(design, data.select(slice(at, at + step)).compressed()) for at in passes)
-        return Result(design, concatenate([self._estimate(objective) for objective in objectives]))
+            estimates = [self._estimate_incomplete(design, one) for one in data.one_by_one()]
+        else:
+            step = max(_VALUES_PER_PASS // (data.spins[0].numel() + min(design.size, DENSE_LIMIT) ** 2), 1)
+            passes = progress(range(0, len(data.spins), step), "Fitting")
+            batches = (data.select(slice(first, first + step)).compressed() for first in passes)
+            estimates = [self._estimate(PseudoLikelihood(design, batch)) for batch in batches]
+        return self.finished(Result(design, concatenate(estimates)), data, repeated)
 
     def _estimate(self, pseudo: PseudoLikelihood) -> Estimate:
-        if self.method in CLOSED_FORMS:
-            return invert_covariance(pseudo, self.method)
-        if self.method == "pseudo":
-            return maximise(pseudo)
-        return maximise_exact(pseudo) if self.method == "exact" else maximise_sampled(pseudo)
+        return invert_covariance(pseudo, self.method) if self.method in CLOSED_FORMS else maximise(pseudo)
 
     def _estimate_incomplete(self, design: Design, data: Dataset) -> Estimate:
         if not data.is_incomplete:
             return self._estimate(PseudoLikelihood(design, data))
-        if self.method == "pseudo":
+        if self.method not in CLOSED_FORMS:
             return maximise_observed(design, data)
-        completed, theta, converged = impute(design, data)
-        if self.method == "exact":
-            return maximise_observed(design, data, theta, exact_likelihood)
+        completed, _, converged = impute(design, data)
         estimate = self._estimate(PseudoLikelihood(design.with_covariates(completed), completed))
         return estimate._replace(converged=estimate.converged & converged)
 
-    def deviations(self, design: Design, data: Dataset, estimate: Estimate) -> Tensor:
-        if self.method in ("exact", "sampled"):
-            pseudo = PseudoLikelihood(design, data)
-            information = fisher_information(pseudo, estimate.theta[0], self.method == "sampled")
-            if data.is_incomplete:
-                information = observed_information(design, data, estimate.theta, information)
-            return uncertainty.inverse_information(information, estimate.ridge, estimate.free)
+    def deviations(self, design: Design, data: Dataset, estimate: Estimate, method: str) -> Tensor:
         if self.method in CLOSED_FORMS and not data.is_incomplete:
             # A Poisson bootstrap: each observation counts a random number of times.
             weights = torch.poisson(data.weights.expand(uncertainty.DRAWS, -1)) + 1e-9 * data.weights
             return uncertainty.from_replicates(self.run(data.reweighted(weights)).estimate.theta)
-        if self.tied and float(data.size) < uncertainty.LEAST_ROWS:
+        if method == "pseudo" and self.tied and float(data.size) < uncertainty.LEAST_ROWS:
             replicates = simulate(design.model(estimate.theta[0]), data, uncertainty.DRAWS, Auto())
             objectives = (PseudoLikelihood(design.with_covariates(part), part) for part in replicates)
             complete = uncertainty.from_replicates(torch.cat([maximise(objective).theta for objective in objectives]))
             return incomplete_sandwich(design, data, estimate, complete) if data.is_incomplete else complete
-        return super().deviations(design, data, estimate)
+        return super().deviations(design, data, estimate, method)
 
     def __str__(self) -> str:
-        return _NAMES[self.method]
+        return NAMES[self.method]

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import torch
 
 from pyro_ising.learning.candidates import HigherTerms, Leaders, prefixes
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
+from pyro_ising.learning.finishing import FINISHED_METHODS
 from pyro_ising.learning.missing import Completions, completed_for_selection
-from pyro_ising.learning.recipe import Recipe, Result, Selection
+from pyro_ising.learning.recipe import Recipe, RefitMethod, Result, Selection
 from pyro_ising.learning.result import Fit, require_fit
 from pyro_ising.learning.simulation import simulate
 from pyro_ising.learning.submodel import Submodel
 from pyro_ising.spins import Data
-from pyro_ising.validation import require_count
+from pyro_ising.validation import require_choice, require_count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +28,9 @@ MAX_CANDIDATES = 200_000_000
 _SIMULATED_TABLES = 10
 
 
-def find_interactions(data: Data, fitted: Fit, order: int = 3, *, weights: Data = None) -> Fit:
+def find_interactions(
+    data: Data, fitted: Fit, order: int = 3, *, method: RefitMethod = "auto", weights: Data = None
+) -> Fit:
     """Add the terms of order 3 … `order` that the data support, and drop the terms that they then don't.
 
     All candidates are scored, in blocks, and only the most promising are fitted. One is kept if it is more likely
@@ -37,6 +39,7 @@ def find_interactions(data: Data, fitted: Fit, order: int = 3, *, weights: Data 
 
     Args:
         fitted: A fit to these data, from `fit`, `lasso` or `decimate`.
+        method: How the kept terms are fitted at the end, as in `fit`. They are always chosen by pseudo-likelihood.
         weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
 
     Examples:
@@ -44,13 +47,18 @@ def find_interactions(data: Data, fitted: Fit, order: int = 3, *, weights: Data 
         >>> find_interactions(data, fit(data)).model.topology.terms
         ((0, 1), (1, 2, 3))
     """
+    require_choice("method", method, get_args(RefitMethod))
     dataset = _read(data, fitted, weights, require_count("order", order, minimum=3))
     if fitted.design.tied:
         raise ValueError("fitted has tied couplings, but the search gives each term its own. Fit without tied=True.")
-    recipe = InteractionSearch(
-        base=fitted.recipe, order=order, field=fitted.recipe.field, positive=fitted.recipe.positive
-    )
-    return Fit(recipe, dataset, partial(recipe.extend, fitted.design, fitted.estimate.theta)).warned()
+    # The search moves by pseudo-likelihood, so a repeat of it has no use for the base's last step.
+    base = fitted.recipe.with_method("pseudo") if fitted.recipe.method in FINISHED_METHODS else fitted.recipe
+    recipe = InteractionSearch(base=base, order=order, method=method, field=base.field, positive=base.positive)
+
+    def extend(data: Dataset) -> Result:
+        return recipe.finished(recipe.extend(fitted.design, fitted.estimate.theta, data), data)
+
+    return Fit(recipe, dataset, extend).warned()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +67,7 @@ class InteractionSearch(Selection):
     order: int
 
     def select(self, design: Design, data: Dataset) -> Result:
-        design, estimate, _ = self.base.run(data)
+        design, estimate, *_ = self.base.run(data)
         return self.extend(design, estimate.theta, data)
 
     def extend(self, design: Design, theta: torch.Tensor, data: Dataset) -> Result:
@@ -72,7 +80,7 @@ class InteractionSearch(Selection):
         return model.keeping(torch.tensor(ranking, dtype=torch.long)).result()
 
     def __str__(self) -> str:
-        return f"{self.base} and a search up to order {self.order}"
+        return self._named(f"{self.base} and a search up to order {self.order}")
 
 
 def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data = None) -> pd.DataFrame:

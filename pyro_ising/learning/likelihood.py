@@ -1,20 +1,22 @@
-"""Maximum likelihood: with log Z computed exactly, or estimated from draws (Boltzmann learning)."""
+"""The likelihood as an objective, with log Z computed exactly or estimated by reweighting independent draws."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pyro_ising import exact
-from pyro_ising.learning.estimation import Estimate, field_scales, maximise, starting_point
-from pyro_ising.learning.objective import DENSE_LIMIT, PseudoLikelihood
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate, field_scales, starting_point
+from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.preconditioners import from_curvature
 from pyro_ising.learning.regression import statistics_by_row
 from pyro_ising.learning.solver import Penalty, Preconditioner, minimise
 from pyro_ising.progress import progress
-from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
 
 _MOST_ROUNDS = 100
@@ -22,6 +24,7 @@ _LONGEST_STEP = 1.0  # in a local field
 _LEAST_EFFECTIVE_SHARE = 0.15  # of the draws, for a reweighting to be trusted
 _LOST_REACH = 0.02
 _MOST_SPINS = 2**26
+_MOST_STATISTICS, _MOST_FACTORED = 2**24, 2000
 
 
 class Likelihood:
@@ -34,7 +37,9 @@ class Likelihood:
         self.curvature_cost = math.inf
 
     def normaliser(self, theta: Tensor) -> Tensor:
-        return self.log_z(theta).view(len(theta), -1) @ _set_weights(self.pseudo)
+        data = self.pseudo.data
+        weights = data.weights if data.varies_by_row else data.size[:, None]
+        return (self.log_z(theta).view(len(theta), -1) * weights).sum(-1)
 
     def loss(self, theta: Tensor) -> Tensor:
         return self.normaliser(theta) - (theta * self.target).sum(-1)
@@ -50,19 +55,31 @@ class Likelihood:
         return self.pseudo.preconditioner(theta, ridge, active, self.pseudo.curvature_cost < 100)
 
 
-def exact_likelihood(pseudo: PseudoLikelihood) -> Likelihood:
-    exact.require_plan(pseudo.design.graph)
-    return Likelihood(pseudo, lambda theta: exact.log_partition(pseudo.design.model(theta)), pseudo.statistics())
+class ExactLikelihood(Likelihood):
+    def __init__(self, pseudo: PseudoLikelihood) -> None:
+        exact.require_plan(pseudo.design.graph)
+        super().__init__(pseudo, lambda theta: exact.log_partition(pseudo.design.model(theta)), pseudo.statistics())
+
+    def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
+        """The rows' own covariance shows the collective modes, which the pseudo-likelihood's curvature misses."""
+        if self._covariance is None:
+            return super().preconditioner(theta, ridge, active, exact)
+        return from_curvature((self._covariance + self.pseudo.curvature(theta) / 2) / 2, ridge, active)
+
+    @cached_property
+    def _covariance(self) -> Tensor | None:
+        design, data = self.pseudo.design, self.pseudo.data
+        if data.spins.shape[:2].numel() * design.size > _MOST_STATISTICS or design.size > _MOST_FACTORED:
+            return None
+        statistics, weights = statistics_by_row(design, data.spins.double()), data.weights[..., None]
+        mean = (statistics * weights).sum(1, keepdim=True) / data.size[:, None, None]
+        deviations = (statistics - mean) * weights.sqrt()
+        return deviations.mT @ deviations
 
 
-def maximise_exact(pseudo: PseudoLikelihood) -> Estimate:
-    likelihood = exact_likelihood(pseudo)
-    return maximise(pseudo, maximise(pseudo).theta, likelihood)
-
-
-def maximise_sampled(pseudo: PseudoLikelihood) -> Estimate:
-    # The first full step only gets near. Averaging three more lowers the Monte Carlo error.
-    return climb(pseudo, maximise(pseudo), Auto(), _draws_for_estimate(pseudo), full_steps=4)
+def exact_nanoseconds(design: Design, chains: int = 1) -> float:
+    """Roughly what one exact log Z costs for all the rows, or infinity beyond reach."""
+    return exact.log_partition_nanoseconds(design.graph, chains * len(design.features))
 
 
 def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, wanted_draws: int, full_steps: int) -> Estimate:
@@ -109,26 +126,6 @@ def climb(pseudo: PseudoLikelihood, start: Estimate, sampler: Sampler, wanted_dr
     return start._replace(theta=theta, converged=torch.zeros_like(start.converged))
 
 
-def fisher_information(pseudo: PseudoLikelihood, theta: Tensor, sampled: bool) -> Tensor:
-    """The covariance of the sufficient statistics under the model."""
-    if pseudo.size > DENSE_LIMIT:
-        raise ValueError(
-            f"Maximum-likelihood standard errors are limited to {DENSE_LIMIT} parameters, got {pseudo.size}. "
-            'Use method="pseudo".'
-        )
-    if not sampled:
-        hessian: Tensor = torch.autograd.functional.hessian(exact_likelihood(pseudo).normaliser, theta[None])
-        return hessian[0, :, 0]
-    draws = _Reweighting(pseudo, theta, Auto(), _affordable(pseudo, _draws_for_estimate(pseudo))).spins
-    total = theta.new_zeros(pseudo.size, pseudo.size)
-    for position, (spins, weight) in enumerate(zip(draws, _set_weights(pseudo), strict=True)):
-        design = pseudo.design.with_rows(slice(position, position + 1))
-        blocks = spins.tensor_split(math.ceil(len(spins) / 4096))
-        for block in blocks:
-            total += torch.atleast_2d(statistics_by_row(design, block.double()[None])[0].T.cov()) * weight / len(blocks)
-    return total
-
-
 class _Reweighting:
     """Draws at one parameter vector, which give log Z nearby up to a constant."""
 
@@ -152,13 +149,5 @@ class _Reweighting:
         return float((1 / self.log_weights(theta).softmax(-1).square().sum(-1)).mean()) / self.spins.shape[1]
 
 
-def _draws_for_estimate(pseudo: PseudoLikelihood) -> int:
-    return max(10 * int(pseudo.data.size), 2000)
-
-
 def _affordable(pseudo: PseudoLikelihood, wanted: int) -> int:
     return min(max(wanted, 50 * pseudo.size), max(_MOST_SPINS // pseudo.design.graph.num_nodes, 10 * pseudo.size, 64))
-
-
-def _set_weights(pseudo: PseudoLikelihood) -> Tensor:
-    return pseudo.data.weights[0] if pseudo.data.varies_by_row else pseudo.data.size[:1]

@@ -79,8 +79,7 @@ def read_one_like(own: Dataset, positive: Hashable, data: Data, weights: Data = 
             f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "
             f"has {tuple(dataset.batch_shape)}. Loop over the batch."
         )
-    is_own = dataset.spins.shape == own.spins.shape and (dataset.spins.nan_to_num() == own.spins.nan_to_num()).all()
-    return own if weights is None and is_own else dataset
+    return own if weights is None and dataset.has_rows_of(own) else dataset
 
 
 def _without_empty_rows(data: Dataset) -> Dataset:

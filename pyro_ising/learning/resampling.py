@@ -29,5 +29,5 @@ def reweightings(data: Dataset, total: int, draw: Callable[[int], np.ndarray]) -
 
 def refitted(recipe: Recipe, originals: list[Result], resamples: Iterable[Dataset], data: Dataset) -> Result:
     """The originals and then the resamples as one batch, on the candidates and any other terms that one of them has."""
-    results = [*originals, *(recipe.run(batch)._replace(path=None) for batch in resamples)]
+    results = [*originals, *(recipe.run(batch, originals[0])._replace(path=None) for batch in resamples)]
     return joined(results, data.topology.hypergraph)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sized
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from pyro_ising import exact
 from pyro_ising.display import Displayed
 from pyro_ising.distribution import Ising
+from pyro_ising.learning import scoring
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import Estimate, constant_nodes
+from pyro_ising.learning.estimation import constant_nodes
+from pyro_ising.learning.finishing import LIKELIHOOD, Finish
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.reading import read_like, read_one_like
-from pyro_ising.learning.recipe import Recipe, Result
+from pyro_ising.learning.recipe import NAMES, Recipe, Result
+from pyro_ising.learning.resemblance import Gap, measure_gap
 from pyro_ising.learning.tables import observed_shares
 from pyro_ising.learning.uncertainty import standard_errors
 from pyro_ising.spins import Data
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class FitWarning(UserWarning):
-    """Some estimates are finite only by convention, or the optimiser didn't converge.
+    """Some estimates are finite only by convention, the optimiser didn't converge, or a model can't be simulated.
 
     Examples:
         >>> import warnings
@@ -75,17 +79,39 @@ class Fit(Displayed):
         (True, torch.Size([3]), ['estimate', 'se', 'note'])
     """
 
+    finishes: tuple[Finish, ...] = ()  # for fits that were saved without any
+
     # The solver takes gradients of its own, whatever mode the caller is in.
     @torch.inference_mode(False)
     def __init__(self, recipe: Recipe, data: Dataset, run: Callable[[Dataset], Result] | None = None) -> None:
         self.recipe, self.data, self.coding = recipe, data, data.coding
-        self.design, self.estimate, self._path = (run or recipe.run)(data)
+        self.design, self.estimate, self._path, self.finishes = (run or recipe.run)(data)
         theta = self.estimate.theta
         coupling, field = (
             self._shaped(self.design.coupling(theta)[:, None]),
             self._shaped(self.design.field(theta)),
         )
-        self.model = Ising(data.topology.with_graph(self.design.graph), coupling, field)
+        topology = data.topology.with_graph(self.design.graph)
+        # The terms that any selection in a batch kept may together be out of reach.
+        if recipe.method == "exact" and exact.find_plan(self.design.graph):
+            self.model = Ising(topology, coupling, field, likelihood="exact")
+        else:
+            self.model = Ising(topology, coupling, field)
+
+    @property
+    def method(self) -> str | tuple[str, ...]:
+        """The method that gave the estimate, never `"auto"`. For a batch, a flat tuple of them."""
+        return self._methods if self.data.batch_shape else self._methods[0]
+
+    @property
+    def estimator(self) -> str:
+        """The estimator's name, with the method that it ended on."""
+        methods = set(self._methods)
+        return str(self.recipe.with_method(methods.pop()) if len(methods) == 1 else self.recipe)
+
+    @property
+    def result(self) -> Result:
+        return Result(self.design, self.estimate, self._path, self.finishes)
 
     @cached_property
     def path(self) -> Path | None:
@@ -138,7 +164,11 @@ class Fit(Displayed):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What a reader of the estimates should know."""
+        """What a reader of the estimates should know, including whether the model's draws resemble the data."""
+        return (*self._doubts, *self._simulation_notes)
+
+    @property
+    def _doubts(self) -> tuple[str, ...]:
         notes = []
         if self.constant:
             notes.append(
@@ -153,15 +183,87 @@ class Fit(Displayed):
             notes.append(f"Terms that no row shows whole are held at zero: {preview(self.unobserved)}.")
         if not self.estimate.converged.all():
             notes.append("The optimiser did not converge.")
-        return tuple(notes)
+        if stranded := [each.gap for each in self.finishes if each.is_stranded]:
+            notes.append(
+                f"{self._how_many(stranded)}the model doesn't reproduce the data: {stranded[0]}. The likelihood's "
+                "maximum was out of reach, so these are the pseudo-likelihood's estimates. Don't simulate from them. "
+                "A model with fewer terms, as from decimate, may do."
+            )
+        return tuple(map(_capitalised, notes))
+
+    @cached_property
+    def _simulation_notes(self) -> tuple[str, ...]:
+        """A model that wasn't checked while it was fitted is checked when its notes are first read."""
+        notes, wide = [], list[Gap]()
+        if mended := [each for each in self.finishes if each.gap and each.method != "pseudo"]:
+            notes.append(
+                f"{self._how_many(mended)}the pseudo-likelihood's model didn't reproduce the data ({mended[0].gap}), "
+                f"so the fit went on to {NAMES[mended[0].method]}."
+            )
+        for position, method in enumerate(self._methods):
+            if method != "pseudo" or not self.finishes:
+                one = slice(position, position + 1)
+                gap = measure_gap(self.design, self.data.select(one), self.estimate.theta[one])
+                wide += [gap] if gap and gap.is_too_wide else []
+        if wide:
+            notes.append(f"{self._how_many(wide)}the model doesn't reproduce the data: {wide[0]}. {self._remedy}")
+        return tuple(map(_capitalised, notes))
+
+    @property
+    def _remedy(self) -> str:
+        if {"exact", "sampled"} & set(self._methods):
+            if self.design.per_node and self.design.has_intercept:
+                return "The rows are too few for so many terms. Choose fewer, as decimate does."
+            return "No values of these parameters can. The data need a field for each node."
+        given = {
+            "tied=True": self.design.tied,
+            "field=False": not self.recipe.field,
+            "covariates=covariates": self.data.covariates is not None,
+            "weights=weights": bool(((self.data.weights != 1).sum(-1) > self.data.empty_rows).any()),
+            f"positive={self.recipe.positive!r}": self.recipe.positive is not None,
+        }
+        options = "".join(f", {option}" for option, is_given in given.items() if is_given)
+        return f"To simulate, refit its terms with fit(data, fitted.model.topology{options})."
+
+    def log_likelihood(self, data: Data, *, covariates: Data = None, stderr: float | None = None) -> Tensor:
+        """Each row's normalised `log p(x)`, whatever the method of fit. Compare models by it, on held-out rows.
+
+        It is the log weight less log Z. Missing cells are summed out. Beyond exact reach log Z is estimated by
+        annealing, on a fixed seed, and all the rows share its error.
+
+        Args:
+            data: Rows, read as the fit's own were. A batch of tables broadcasts with a batch of fits.
+            covariates: Those of these rows. Covariates about the nodes, or about the fit's own rows, carry over.
+            stderr: The error allowed in log Z. By default 0.01, rising to 0.1 from 50 to 500 nodes.
+
+        Returns:
+            A tensor `(..., rows)`.
+
+        Examples:
+            >>> fitted = fit(Ising(Topology.complete(2), 0.5).sample((100,)))
+            >>> fitted.log_likelihood([[1, 1], [1, -1], [-1, 1], [-1, -1]]).exp().sum()
+            tensor(1.0000)
+        """
+        rows = self.read(data, covariates=covariates)
+        if covariates is None and self.data.varies_by_row and not rows.has_rows_of(self.data):
+            raise ValueError("The fit has covariates about its own rows, and these are others. Pass their covariates.")
+        return scoring.log_likelihood(self.design, self.estimate.theta.view(*self.data.batch_shape, -1), rows, stderr)
 
     def refit(self, data: Data, *, weights: Data = None, covariates: Data = None) -> Fit:
         """Run the same recipe, selection included, on new data or on a batch `(..., rows, nodes)` of data sets.
 
+        If this fit went on to maximum likelihood, so does the new one, starting from here.
+
         After a fit to one network given as a vector, a matrix is a batch of networks. Weights `(..., rows)` are a
         batch too. Covariates carry over unless new ones are given, and weights don't.
         """
-        return Fit(self.recipe, self.read(data, weights, covariates)).warned()
+        repeating = self.recipe.for_resamples(self.finishes)
+        recipe = repeating if repeating.method == LIKELIHOOD else self.recipe
+        return Fit(recipe, self.read(data, weights, covariates), partial(recipe.run, repeated=self.result)).warned()
+
+    def on_its_terms(self, recipe: Recipe) -> Fit:
+        """This fit by pseudo-likelihood, taken through another recipe's last step."""
+        return Fit(recipe, self.data, partial(recipe.finished, self.result))
 
     def read(self, data: Data, weights: Data = None, covariates: Data = None) -> Dataset:
         """New data, read as this fit's own were."""
@@ -194,16 +296,16 @@ class Fit(Displayed):
         return pd.DataFrame(columns, pd.Index([parameter_name(*name) for name in names], name="parameter"))
 
     def warned(self) -> Fit:
-        """This fit, after warning the caller of its notes."""
-        if self.notes:
-            warnings.warn(" ".join(self.notes), FitWarning, stacklevel=3)
+        """This fit, after warning the caller of what makes it doubtful."""
+        if self._doubts:
+            warnings.warn(" ".join(self._doubts), FitWarning, stacklevel=3)
         return self
 
     def __repr__(self) -> str:
         topology = self.model.topology
         batch = f", for each of {len(self.data.spins)} data sets" if self.data.batch_shape else ""
         lines = [
-            f"Fit by {self.recipe}: {topology.num_nodes} nodes, {topology.num_terms} terms, "
+            f"Fit by {self.estimator}: {topology.num_nodes} nodes, {topology.num_terms} terms, "
             f"{self.data.describe()}{batch}."
         ]
         if self.design.tied and not batch:
@@ -220,9 +322,17 @@ class Fit(Displayed):
         errors = []
         with torch.inference_mode(False):
             for position, data in enumerate(self.data.one_by_one()):
-                estimate = Estimate(*(part[position : position + 1] for part in self.estimate))
-                errors.append(standard_errors(self.design, self.recipe.deviations(self.design, data, estimate)))
+                estimate = self.estimate.select(slice(position, position + 1))
+                deviations = self.recipe.deviations(self.design, data, estimate, self._methods[position])
+                errors.append(standard_errors(self.design, deviations))
         return tuple(map(torch.stack, zip(*errors, strict=True)))
+
+    @cached_property
+    def _methods(self) -> tuple[str, ...]:
+        return tuple(each.method for each in self.finishes) or (self.recipe.method,) * len(self.data.spins)
+
+    def _how_many(self, cases: Sized) -> str:
+        return f"for {len(cases)} of the {len(self.data.spins)} data sets, " if self.data.batch_shape else ""
 
     def _shaped(self, values: Tensor) -> Tensor:
         """From `(data sets, rows or 1, last)` to the model's batch shape and dtype."""
@@ -235,6 +345,10 @@ class Fit(Displayed):
 
     def _name(self, position: int) -> tuple[str, Hashable]:
         return describe_parameter(self.design, self.data, position)
+
+
+def _capitalised(note: str) -> str:
+    return note[0].upper() + note[1:]
 
 
 def require_fit(fitted: object, name: str = "fitted") -> Fit:

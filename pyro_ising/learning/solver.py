@@ -79,20 +79,32 @@ def minimise(
     return Solution(point.theta, point.loss, converged)
 
 
-def conjugate_gradients(product: Preconditioner, precondition: Preconditioner, targets: Tensor) -> Tensor:
-    """Solve a positive definite system for each row of `targets`, to about one part in a thousand."""
+def conjugate_gradients(
+    product: Preconditioner,
+    precondition: Preconditioner,
+    targets: Tensor,
+    *,
+    accuracy: float = 1e-3,
+    iterations: int = 500,
+    damping: float = 0.0,
+) -> Tensor:
+    """Solve a positive definite system for each row of `targets`, to about that relative accuracy.
+
+    `damping` adds that multiple of the matrix which `precondition` inverts.
+    """
     solution, residual = torch.zeros_like(targets), targets
-    direction = precondition(residual)
+    direction, unpreconditioned = precondition(residual), residual
     size = goal = _dot(residual, direction)
-    for _ in range(500):
-        if (size <= 1e-6 * goal).all():
+    for _ in range(iterations):
+        if (size <= accuracy**2 * goal).all():
             break
-        image = product(direction)
+        image = product(direction) + damping * unpreconditioned
         step = _divide(size, _dot(direction, image))
         solution, residual = solution + step * direction, residual - step * image
         preconditioned = precondition(residual)
         size, previous = _dot(residual, preconditioned), size
-        direction = preconditioned + _divide(size, previous) * direction
+        kept = _divide(size, previous)
+        direction, unpreconditioned = preconditioned + kept * direction, residual + kept * unpreconditioned
     return solution
 
 

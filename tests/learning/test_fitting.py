@@ -39,7 +39,7 @@ def test_pseudo_matches_an_independent_optimiser(field, counts):
     def score(theta):
         return reference.log_pseudolikelihood(Ising(truth.topology, theta[:terms], field * theta[terms:]), data).sum()
 
-    fitted = fit(data, truth.topology, field=field)
+    fitted = fit(data, truth.topology, field=field, method="pseudo")
     assert fitted.converged is True
     assert_close(joined(fitted.model.coupling, fitted.model.field), maximum_of(score, terms + 6), **TIGHT)
 
