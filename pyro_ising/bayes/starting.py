@@ -74,15 +74,13 @@ class Start:
 
     def from_likelihood(self, method: str) -> Chains:
         """Warm chains for `"exact"` or `"laplace"`, from the true posterior's mode."""
-        design, mixture, centre = self.design, self.mixture, self.pilot[0].centre
-        # A sparse prior's variances come from the pilot at first, and then from chains under the first Gaussian.
-        for _ in range(1 if mixture.is_fixed else 2):
-            laplace = Laplace(design, self.data, self.variances(), centre)
-            centre, target = laplace.centre, Gaussian(design, laplace)
-            theta = centre.repeat(len(mixture.latent), 1)
-            theta[:, : design.num_couplings] *= mixture.variances(mixture.latent) > 0
-            chains = CorrectedChains(design, mixture, theta, self._completed, target, self.field_scale)
-            chains.warm_up(_WARM_UP)
+        design, mixture = self.design, self.mixture
+        # The pilot leaves a sparse prior's variances about where the posterior has them.
+        laplace = Laplace(design, self.data, self.variances(), self.pilot[0].centre)
+        theta, target = laplace.centre.repeat(len(mixture.latent), 1), Gaussian(design, laplace)
+        theta[:, : design.num_couplings] *= mixture.variances(mixture.latent) > 0
+        chains = CorrectedChains(design, mixture, theta, self._completed, target, self.field_scale)
+        chains.warm_up(_WARM_UP)
         if method == "exact":
             exactly = Exact(design, laplace, self._completed)
             chains = CorrectedChains(design, mixture, chains.theta, self.data, exactly, self.field_scale)

@@ -18,7 +18,7 @@ from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import starting_point
 from pyro_ising.learning.missing import Completions
 from pyro_ising.learning.objective import PseudoLikelihood
-from pyro_ising.learning.population import Population, Sample
+from pyro_ising.learning.population import LEAST_CHAINS_PER_SET, Population, Sample
 from pyro_ising.learning.resemblance import measure_gap
 from pyro_ising.learning.solver import Penalty, conjugate_gradients
 from pyro_ising.progress import progress
@@ -43,8 +43,9 @@ class Maximum(NamedTuple):
 
 
 def is_affordable(design: Design) -> bool:
-    """Whether a population that fits in bounded memory has a chain for every two parameters."""
-    return design.size * design.graph.num_nodes <= 2 * _AFFORDABLE_SPINS
+    """Whether bounded memory holds a chain for every two parameters, and some for each row with its own fields."""
+    chains = max(design.size / 2, len(design.features) * LEAST_CHAINS_PER_SET / 4)
+    return chains * design.graph.num_nodes <= _AFFORDABLE_SPINS
 
 
 def maximise_by_sampling(design: Design, data: Dataset, penalty: Penalty, guess: Tensor) -> Maximum:

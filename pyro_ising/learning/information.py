@@ -18,7 +18,7 @@ from pyro_ising.seeding import private_seed
 
 _CHAINS, _MOST_SPINS = 8192, 2**24
 # Draws for each parameter: as many as this many multiplications allow, between these bounds.
-_PRODUCTS, _LEAST_DRAWS, _MOST_DRAWS = 2**38, 8, 100
+_PRODUCTS, _LEAST_DRAWS, _MOST_DRAWS = 2**38, 5, 100
 
 
 def fisher_information(design: Design, data: Dataset, theta: Tensor, is_exact: bool) -> Tensor:

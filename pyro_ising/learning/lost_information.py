@@ -35,6 +35,8 @@ def spread_within_rows(values: Tensor, weights: Tensor) -> Tensor:
 
 def less_lost(whole: Tensor, lost: Tensor) -> Tensor:
     """`whole − lost` for positive definite `whole`, keeping a little of it in every direction."""
+    if not torch.linalg.cholesky_ex((1 - _LEAST_KEPT) * whole - (lost + lost.T) / 2).info:
+        return whole - lost
     root = torch.linalg.cholesky(whole)
     inner = torch.linalg.solve_triangular(root, torch.linalg.solve_triangular(root, lost, upper=False).T, upper=False).T
     shares, axes = torch.linalg.eigh((inner + inner.T) / 2)

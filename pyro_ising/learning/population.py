@@ -21,7 +21,7 @@ from pyro_ising.sampling import glauber
 from pyro_ising.sampling.tempering import flip_globally
 
 _SWEEPS = 4
-_LEAST_CHAINS_PER_SET = 12
+LEAST_CHAINS_PER_SET = 12
 _RESAMPLED_BELOW = 0.8  # as the effective share of the chains
 _FEW_CHAINS = 1000
 _VALUES_PER_PASS = 2**23
@@ -95,7 +95,7 @@ class Population:
 
     def __init__(self, design: Design, like: Dataset, theta: Tensor, total: int) -> None:
         self._design, self._like, self.theta = design, like, theta
-        chains = max(math.ceil(total / self.model.num_sets), _LEAST_CHAINS_PER_SET)
+        chains = max(math.ceil(total / self.model.num_sets), LEAST_CHAINS_PER_SET)
         self._restart(glauber.random_spins(self.model, chains))
 
     @property
