@@ -7,9 +7,9 @@ import torch
 
 from benchmarks import datasets, workloads
 from benchmarks.common import best_time, run_parts, show, timed
-from pyro_ising import Auto, FitWarning, Ising, as_spins, decimate, fit, posterior, priors
+from pyro_ising import Auto, FitWarning, Ising, as_spins, decimate, fit, posterior
 
-DRAWS = 20_000
+DRAWS = 10_000
 ORDINARY = ["survey", "dense_glass", "dense_ferromagnet", "weak_ferromagnet", "dilute_glass", "noise", "wide", "cold"]
 
 
@@ -56,16 +56,15 @@ def chamber():
         'decimate(method="pseudo")': partial(decimate, method="pseudo"),
         "fit": fit,
         "decimate": decimate,
-        "posterior": partial(posterior, method="variational", prior=priors.SpikeAndSlab()),
+        "posterior, variational": partial(posterior, method="variational"),
     }
     for rows in (2000, 1000, 500):
         votes, patterns = roll_calls(rows)
         results = []
         for call, estimator in estimators.items():
-            if call != "posterior" or rows == 1000:
-                result, seconds = timed(partial(estimator, votes))
-                errors = 100 * (shares(draws_of(result.model), patterns) - shares(votes, patterns))
-                results.append({"call": call, "seconds": seconds, "largest error, points": float(errors.abs().max())})
+            result, seconds = timed(partial(estimator, votes))
+            errors = 100 * (shares(draws_of(result.model), patterns) - shares(votes, patterns))
+            results.append({"call": call, "seconds": seconds, "largest error, points": float(errors.abs().max())})
         show(f"The shares of five kinds of vote among 100 members, from {rows} roll calls", results)
 
 

@@ -20,6 +20,7 @@ from pyro_ising.bayes.result import Posterior
 from pyro_ising.bayes.starting import Start
 from pyro_ising.bayes.variational import precision_entries
 from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.learning.boltzmann import is_affordable
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.likelihood import exact_nanoseconds
@@ -73,8 +74,7 @@ def posterior(
             sandwich's spread; `"exchange"`, the true likelihood by auxiliary draws, for few parameters;
             `"variational"`, a Gaussian in place of the pseudo-likelihood, for large models; or `"laplace"`, one in
             place of the true likelihood. `"auto"` is exact where that is cheap, and otherwise calibrated. If its
-            model's draws then don't resemble the rows, it goes on to `"exact"`, or beyond its reach to `"laplace"`,
-            as `"variational"` does.
+            model's draws then don't resemble the rows, it goes on to `"exact"`, or beyond its reach to `"laplace"`.
         field_scale: The standard deviation of the normal prior on fields, and on slopes per standard deviation of
             their covariates.
         effort: A factor on how long the chains may run.
@@ -103,8 +103,7 @@ def posterior(
         rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
         start = Start(design.with_covariates(rows), rows, mixture, field_scale, chosen)
         most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
-        is_checked = method in ("auto", "variational", "laplace")
-        run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, is_checked)
+        run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, method == "auto")
         return Posterior(
             given,
             design,
@@ -117,6 +116,7 @@ def posterior(
             prior_inclusion=mixture.inclusion if isinstance(mixture, Spikes) else None,
             positive=positive,
             failed_check=run.failed_check,
+            is_stranded=run.is_stranded,
         ).warned()
 
 
@@ -126,41 +126,50 @@ class _Run(NamedTuple):
     diagnostics: Diagnostics
     point: Tensor
     failed_check: Gap | None = None
+    is_stranded: bool = False
 
 
-def _sampled(start: Start, length: int, most_thinning: int, is_checked: bool) -> _Run:
-    """Run the chosen method and, if it is checked and its model fails, one on the true likelihood."""
+def _sampled(start: Start, length: int, most_thinning: int, is_default: bool) -> _Run:
+    """Run the chosen method. If that is the default and its model fails the check, run one on the true likelihood."""
 
     def run_of(method: str, chains: Chains) -> _Run:
         records, diagnostics = _run(chains, length, most_thinning)
         return _Run(method, records, diagnostics, _point_estimate(chains, records)[None])
 
-    def failure(theta: Tensor) -> Gap | None:
-        gap = measure_gap(start.design, start.data, theta) if is_checked else None
-        return gap if gap and gap.is_too_wide else None
-
-    def with_sound_point(run: _Run) -> _Run:
-        """Under a sparse prior, the mean of models that reproduce the data needn't be one itself."""
-        if start.mixture.is_fixed or not failure(run.point):
-            return run
-        variances = start.variances().clamp(min=run.point.square()).where(run.point != 0, 0)
-        return run._replace(point=posterior_mode(start.design, start.data, variances, run.point))
-
     if start.method == "laplace":
-        return with_sound_point(run_of("laplace", start.from_likelihood("laplace")))
-    if start.method == "exact":
-        return with_sound_point(run_of("exact", start.from_pseudolikelihood()))
-    first, gap = None, failure(start.pilot[0].centre)
+        return _with_sound_point(start, run_of("laplace", start.from_likelihood("laplace")))
+    if not (is_default and start.method == "calibrated"):
+        run = run_of(start.method, start.from_pseudolikelihood())
+        return _with_sound_point(start, run) if is_default or start.method == "variational" else run
+    first, gap = None, _failure(start, start.pilot[0].centre)
     if gap is None or gap.size < _HOPELESS_GAP:
-        first = run_of(start.method, start.from_pseudolikelihood())
-        if (gap := failure(first.point)) is None:
+        first = run_of("calibrated", start.from_pseudolikelihood())
+        if (gap := _failure(start, first.point)) is None:
             return first
-    if start.design.size <= DENSE_LIMIT:
-        cost = exact_nanoseconds(start.design, len(start.mixture.latent))
-        method = "exact" if start.method == "calibrated" and cost <= _BEARABLE_NANOSECONDS else "laplace"
-        with suppress(MixingError):
-            return with_sound_point(run_of(method, start.from_likelihood(method)))._replace(failed_check=gap)
-    return (first or run_of(start.method, start.from_pseudolikelihood()))._replace(failed_check=gap)
+    is_bearable = exact_nanoseconds(start.design, len(start.mixture.latent)) <= _BEARABLE_NANOSECONDS
+    with suppress(MixingError):
+        if is_affordable(start.design):
+            method = "exact" if is_bearable else "laplace"
+            return _with_sound_point(start, run_of(method, start.from_likelihood(method)))._replace(failed_check=gap)
+    first = first or run_of("calibrated", start.from_pseudolikelihood())
+    return first._replace(failed_check=gap, is_stranded=True)
+
+
+def _failure(start: Start, theta: Tensor) -> Gap | None:
+    gap = measure_gap(start.design, start.data, theta)
+    return gap if gap and gap.is_too_wide else None
+
+
+def _with_sound_point(start: Start, run: _Run) -> _Run:
+    """The mean of models that reproduce the data needn't be one itself. The mode on the same terms then stands in."""
+    if (gap := _failure(start, run.point)) is None:
+        return run
+    variances = start.variances().maximum(run.point.square()).where(run.point != 0, 0)
+    with suppress(MixingError):
+        if is_affordable(start.design):
+            point = posterior_mode(start.design, start.data, variances, run.point)
+            return run._replace(point=point, failed_check=gap if run.method == "variational" else None)
+    return run._replace(failed_check=gap, is_stranded=True)
 
 
 def _checked(data: Dataset, tied: bool) -> Dataset:
@@ -181,9 +190,9 @@ def _choose(method: Method, design: Design, chains: int) -> str:
                 f"got {entries:,}. Pass a topology with fewer terms."
             )
         return method
-    if design.size > MAX_PARAMETERS:
+    if design.size > (limit := DENSE_LIMIT if method == "laplace" else MAX_PARAMETERS):
         raise ValueError(
-            f"method={method!r} is limited to {MAX_PARAMETERS:,} parameters, got {design.size:,}. "
+            f"method={method!r} is limited to {limit:,} parameters, got {design.size:,}. "
             'Use method="variational", or a topology with fewer terms.'
         )
     if method == "exact":

@@ -28,8 +28,6 @@ from pyro_ising.validation import preview
 if TYPE_CHECKING:
     import pandas as pd
 
-_ON_THE_LIKELIHOOD = ("exact", "exchange", "laplace")
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Posterior(ParameterDraws):
@@ -57,6 +55,7 @@ class Posterior(ParameterDraws):
     prior_inclusion: float | None
     positive: Hashable
     failed_check: Gap | None = None  # by the model on the pseudo-likelihood
+    is_stranded: bool = False  # whether the true likelihood was then out of reach
 
     @property
     def draws(self) -> Ising:
@@ -65,7 +64,10 @@ class Posterior(ParameterDraws):
 
     @cached_property
     def model(self) -> Ising:
-        """The posterior mean. Under `SpikeAndSlab`, the median-probability model: the terms that most draws include."""
+        """The posterior mean. Under `SpikeAndSlab`, the median-probability model: the terms that most draws include.
+
+        Where that model's draws wouldn't resemble the rows, it is the posterior's mode on the same terms.
+        """
         coupling = self.design.coupling(self.point)
         kept = coupling.nonzero()[:, 0]
         topology = self.topology.with_graph(self.design.graph.select_terms(kept.numpy()))
@@ -162,13 +164,15 @@ class Posterior(ParameterDraws):
 
     @cached_property
     def _simulation_notes(self) -> list[str]:
-        if self.failed_check and self.method in _ON_THE_LIKELIHOOD:
-            return [
-                f"The pseudo-likelihood's model didn't reproduce the data ({self.failed_check}), so the posterior "
-                "is on the true likelihood."
-            ]
-        is_unchecked = self.method not in _ON_THE_LIKELIHOOD and not self.failed_check
-        if is_unchecked and (gap := measure_gap(self.design, self.data, self.point[None])) and gap.is_too_wide:
+        if self.is_stranded:
+            return []
+        if self.failed_check:
+            outcome = "the posterior is on the true likelihood."
+            if self.method == "variational":
+                outcome = 'model is the true posterior\'s mode. For draws that can be simulated, use method="laplace".'
+            return [f"The pseudo-likelihood's model didn't reproduce the data ({self.failed_check}), so {outcome}"]
+        gap = measure_gap(self.design, self.data, self.point[None]) if self.method == "calibrated" else None
+        if gap and gap.is_too_wide:
             return [f'The model doesn\'t reproduce the data: {gap}. To simulate, use method="auto".']
         return []
 
@@ -178,7 +182,7 @@ class Posterior(ParameterDraws):
         if not self.converged:
             names = [self._names[position] for position in self.diagnostics.failing.nonzero()[:, 0].tolist()]
             doubts.append(f"The chains have not converged for {preview(names)}. Pass a larger effort.")
-        if self.failed_check and self.method not in _ON_THE_LIKELIHOOD:
+        if self.is_stranded:
             doubts.append(
                 f"The model doesn't reproduce the data: {self.failed_check}. The true likelihood was out of reach, "
                 "so don't simulate from it. A topology with fewer terms may do."

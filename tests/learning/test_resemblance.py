@@ -256,6 +256,13 @@ def test_a_failing_posterior_is_on_the_true_likelihood(prior, failing, monkeypat
         assert widths.item() == pytest.approx(1, abs=0.05 if method == "exact" else 0.1)
 
 
+def test_a_failing_variational_posterior_has_the_true_mode_for_its_model(failing):
+    post = posterior(failing, method="variational")
+    assert abs(gap_in_sum(Ising(post.topology, post.coupling.mean(0), post.field.mean(0)), failing)) > 0.2
+    assert abs(gap_in_sum(post.model, failing)) < 0.05
+    assert 'use method="laplace"' in repr(post)
+
+
 @pytest.mark.parametrize("estimator", [fit, lasso, decimate, partial(fit, method="exact")])
 def test_log_likelihood_is_that_of_enumeration(estimator):
     fitted = estimator(exact_draws(frustrated(), 500))
