@@ -17,6 +17,9 @@ MAX_ENTRIES = 2**33
 
 # Tables over this many nodes cost less to compute than to dispatch.
 _SMALL_TABLE = 10
+_CHEAP_NANOSECONDS = 2e6
+# Planning a larger model would take longer than it could save.
+_MOST_CHEAP_NODES = 200
 
 
 class Expansion(NamedTuple):
@@ -113,6 +116,12 @@ def require_plan(graph: Hypergraph) -> Plan:
             'in all. sample(), marginals(), log_partition() and likelihood="estimated" work at any size.'
         )
     return plan
+
+
+def is_cheap(graph: Hypergraph, sets: int) -> bool:
+    """Whether log Z for this many parameter sets is quick enough for every step of a Markov chain."""
+    plan = find_plan(graph) if graph.num_nodes <= _MOST_CHEAP_NODES else None
+    return plan is not None and plan.nanoseconds(sets, 0) <= _CHEAP_NANOSECONDS
 
 
 def _merge_steps(steps: list[Step]) -> list[Bucket]:
