@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
-from pyro_ising import exact, sites
+from pyro_ising import exact
 from pyro_ising.batching import Batch
 from pyro_ising.chain import Chain
 from pyro_ising.likelihoods import LIKELIHOODS, Likelihood, log_likelihood
@@ -23,6 +23,8 @@ from pyro_ising.sampling import annealing, marginals, search, traceable
 from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.sites import default, guards, support
+from pyro_ising.sites.callers import Callers
 from pyro_ising.spins import Given, read_given
 from pyro_ising.topology import Label, Topology, TopologyLike, as_topology
 from pyro_ising.validation import (
@@ -33,6 +35,7 @@ from pyro_ising.validation import (
     holds,
     require_choice,
     require_count,
+    require_width,
     shape_of,
     with_last_axis,
 )
@@ -49,16 +52,18 @@ class Ising(TorchDistribution):
     batch, so a scalar latent is passed as `theta[..., None]`. A number or 0-d tensor is shared by all.
 
     By default `log_prob` is the log **pseudo**-likelihood. It gives consistent estimates at any size, but it
-    isn't normalised, and a posterior built on it is too narrow. Use `likelihood="exact"` where that reaches.
+    isn't normalised, and a posterior built on it has the wrong width. So if no likelihood is named, Pyro's MCMC
+    scores the site exactly where that is cheap, and otherwise calibrates it. Mixtures need `likelihood="exact"`.
 
     Args:
         topology: A `Topology` or a networkx graph.
         coupling: The weight of each term. A positive pair coupling favours agreement.
         field: The weight of each node. An infinite one fixes the spin.
-        likelihood: What `log_prob` is. `"pseudo"`: `Σ_v log p(x_v | the rest)`, for observed spins.
-            `"exact"`: normalised, for observed or latent spins. `"unnormalized"`: the log weight, for latent
-            spins under fixed parameters. `"estimated"`: the log weight less that of `Persistent` chains, whose
-            gradient is the likelihood's though its value is not; for SVI and training loops.
+        likelihood: What `log_prob` is. `"pseudo"`: `Σ_v log p(x_v | the rest)`, for observed spins. It is the
+            default, but only if it is named does MCMC leave it raw. `"exact"`: normalised, for observed or latent
+            spins. `"unnormalized"`: the log weight, for latent spins under fixed parameters. `"estimated"`: the
+            log weight less that of `Persistent` chains, whose gradient is the likelihood's though its value is
+            not; for SVI and training loops.
         sampler: `Auto()` by default, or `Glauber(sweeps)` or `Persistent(chains, sweeps)`.
 
     Examples:
@@ -71,7 +76,8 @@ class Ising(TorchDistribution):
         "coupling": constraints.real_vector,
         "field": constraints.real_vector,
     }
-    support = sites.spins
+    support = support.spins
+    _is_likelihood_named = False
 
     def __init__(
         self,
@@ -79,11 +85,12 @@ class Ising(TorchDistribution):
         coupling: Values,
         field: Values = 0.0,
         *,
-        likelihood: Likelihood = "pseudo",
+        likelihood: Likelihood | None = None,
         sampler: Sampler | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        require_choice("likelihood", likelihood, LIKELIHOODS)
+        if likelihood is not None:
+            require_choice("likelihood", likelihood, LIKELIHOODS)
         if sampler is not None and not isinstance(sampler, Sampler):
             raise TypeError(f"sampler must be Auto(), Glauber(sweeps) or Persistent(chains, sweeps), got {sampler!r}.")
         if likelihood == "estimated" and not isinstance(sampler, Persistent):
@@ -92,7 +99,8 @@ class Ising(TorchDistribution):
                 "Make it once, outside the model."
             )
         self.topology = as_topology(topology)
-        self.likelihood = likelihood
+        self.likelihood: Likelihood = likelihood or "pseudo"
+        self._is_likelihood_named = likelihood is not None
         self.sampler = sampler or _DEFAULT_SAMPLER
         if likelihood == "exact":
             exact.require_plan(self.topology.hypergraph)
@@ -135,10 +143,16 @@ class Ising(TorchDistribution):
         """The coupling and the field, each with only the batch axes that it was given with."""
         return self._coupling, self._field
 
+    @property
+    def has_default_likelihood(self) -> bool:
+        """Whether no likelihood was named, which leaves MCMC to choose one."""
+        return self.likelihood == "pseudo" and not self._is_likelihood_named
+
     def expand(self, batch_shape: Sequence[int], _instance: Ising | None = None) -> Ising:
         target = torch.Size(batch_shape)
         if broadcast_batches(distribution=self.batch_shape, expansion=target) != target:
             raise ValueError(f"Can't expand batch shape {tuple(self.batch_shape)} to {tuple(target)}.")
+        guards.refuse_misread_value(self._coupling, self._field)
         expanded = _instance or type(self).__new__(type(self))
         expanded.__dict__.update(self.__dict__)
         expanded._batch_shape = target
@@ -154,9 +168,18 @@ class Ising(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log pseudo-likelihood, unless `likelihood` says otherwise."""
-        spins, shape = self._read_spins("value", value)
-        graph = self.topology.hypergraph
-        return _spread(log_likelihood(self.likelihood, graph, self._coupling, self._field, spins, self.sampler), shape)
+        if torch.compiler.is_compiling():
+            return self._own_log_prob(value)
+        callers = Callers()
+        guards.refuse_misuse(self, callers)
+        if self.has_default_likelihood and callers.is_mcmc_site:
+            require_width("value", value, self.topology.num_nodes)
+            shape = broadcast_batches(distribution=self.batch_shape, value=shape_of(value)[:-1])
+            return _spread(default.score_under_mcmc(self, value, callers), shape)
+        score = self._own_log_prob(value)
+        if self.likelihood == "pseudo" and (callers.potential is not None or callers.is_corrected):
+            default.watch_stray(score, self, callers)
+        return score
 
     def log_weight(self, value: Tensor) -> Tensor:
         """The exponent: the log probability but for log Z."""
@@ -252,7 +275,7 @@ class Ising(TorchDistribution):
             Topology.from_hypergraph(labels, graph),
             coupling,
             field,
-            likelihood=self.likelihood,
+            likelihood=None if self.has_default_likelihood else self.likelihood,
             sampler=sampler,
             validate_args=self._validate_args,
         )
@@ -301,6 +324,11 @@ class Ising(TorchDistribution):
     @property
     def _auto(self) -> Auto:
         return self.sampler if isinstance(self.sampler, Auto) else _DEFAULT_SAMPLER
+
+    def _own_log_prob(self, value: Tensor) -> Tensor:
+        spins, shape = self._read_spins("value", value)
+        graph = self.topology.hypergraph
+        return _spread(log_likelihood(self.likelihood, graph, self._coupling, self._field, spins, self.sampler), shape)
 
     def _check_parameters(self) -> None:
         bad_couplings, bad_fields = ~self._coupling.isfinite(), self._field.isnan()

@@ -16,7 +16,7 @@ from pyro_ising.sampling import glauber
 from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.sampling.traceable import under_transform
-from pyro_ising.sites import refuse_misuse
+from pyro_ising.validation import checked_spins, holds, require_width
 
 Likelihood: TypeAlias = Literal["pseudo", "exact", "unnormalized", "estimated"]
 LIKELIHOODS: tuple[Likelihood, ...] = get_args(Likelihood)
@@ -28,9 +28,8 @@ def log_likelihood(
     coupling: Tensor,
     field: Tensor,
     spins: Tensor,
-    sampler: Sampler,
+    sampler: Sampler | None = None,
 ) -> Tensor:
-    refuse_misuse(likelihood)
     if likelihood == "pseudo":
         return log_pseudolikelihood(graph, coupling, field, spins)
     if likelihood == "unnormalized" and torch.is_grad_enabled() and (coupling.requires_grad or field.requires_grad):
@@ -55,6 +54,21 @@ def log_likelihood(
         assert isinstance(sampler, Persistent)
         normaliser = _chains_log_weight(graph, coupling, bounded, spins, sampler)
     return (evaluate(graph, coupling, bounded, spins) - normaliser + _violation(field - bounded, spins)).to(dtype)
+
+
+def observed_log_likelihood(graph: Hypergraph, coupling: Tensor, field: Tensor, data: Tensor) -> Tensor:
+    """The exact likelihood of the spins that aren't NaN."""
+    require_width("value", data, graph.num_nodes)
+    unobserved = data.isnan()
+    is_complete = holds(~unobserved)
+    # p(observed) = p(row) / p(row | observed), however the row is completed.
+    completed = data if is_complete else torch.where(unobserved, torch.where(field < 0, -1, 1), data)
+    completed = checked_spins("value", completed, graph.num_nodes, field.dtype)
+    joint = log_likelihood("exact", graph, coupling, field, completed)
+    if is_complete:
+        return joint
+    clamped = torch.where(unobserved, field, data * torch.inf)
+    return joint - log_likelihood("exact", graph, coupling, clamped, completed)
 
 
 def _violation(excess: Tensor, spins: Tensor) -> Tensor:

@@ -21,10 +21,10 @@ RING = Topology.grid(1, 8, periodic=True)
 PRIOR = dist.Normal(0.0, 1.0)
 
 
-def model(data=None):
+def model(data=None, likelihood=None):
     theta = pyro.sample("theta", PRIOR)
     with pyro.plate("rows", 8):
-        return pyro.sample("spins", Ising(RING, theta[..., None], 0.1), obs=data)
+        return pyro.sample("spins", Ising(RING, theta[..., None], 0.1, likelihood=likelihood), obs=data)
 
 
 def posterior_moments(data):
@@ -95,9 +95,9 @@ def test_svi_finds_the_posterior(data, guide, elbo):
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_nuts_finds_the_posterior(data, jit):
+def test_nuts_finds_the_raw_posterior_if_it_is_named(data, jit):
     mcmc = infer.MCMC(infer.NUTS(model, jit_compile=jit, ignore_jit_warnings=True), 300, 100, disable_progbar=True)
-    mcmc.run(data)
+    mcmc.run(data, "pseudo")
     mean, spread = posterior_moments(data)
     error = spread / math.sqrt(mcmc.diagnostics()["theta"]["n_eff"])
     draws = mcmc.get_samples()["theta"]
@@ -106,10 +106,10 @@ def test_nuts_finds_the_posterior(data, jit):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_several_chains_after_a_threaded_sample(context):
+def test_several_chains_after_a_threaded_sample_share_one_calibration(context):
     script = Path(__file__).with_name("multichain.py")
     result = subprocess.run([sys.executable, script, context], capture_output=True, text=True, timeout=180)
-    assert result.stdout.strip() == "(2, 10)", result.stderr
+    assert result.stdout.strip() == "(2, 10) from 1 potential", result.stderr
 
 
 @pytest.mark.parametrize("jit", [False, True])

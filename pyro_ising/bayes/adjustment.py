@@ -96,7 +96,9 @@ class Adjustment:
             part + torch.unflatten(change @ basis.flatten(0, -2).T, -1, shape_of(basis)[:-1])
             for part, basis in zip(parameters, self.basis, strict=True)
         )
-        adjusted = Ising(ising.topology, coupling, field, sampler=ising.sampler, validate_args=False)
+        adjusted = Ising(
+            ising.topology, coupling, field, likelihood="pseudo", sampler=ising.sampler, validate_args=False
+        )
         return adjusted.expand(torch.broadcast_shapes(adjusted.batch_shape, ising.batch_shape))
 
 

@@ -10,15 +10,23 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import TorchDistribution
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from pyro_ising.bayes.adjustment import Adjustment, padded_parameters
-from pyro_ising.bayes.completed import Completed, draw_completions
-from pyro_ising.bayes.latents import Latents, Model, ising_at
-from pyro_ising.sites import refuse_estimated
+from pyro_ising.bayes.completed import Completed, SummedOut, draw_completions
+from pyro_ising.bayes.latents import IS_CALIBRATED, Latents, Model, refuse_strays
+from pyro_ising.distribution import Ising
+from pyro_ising.sampling.sampler import MixingError
+from pyro_ising.sites.callers import Program
+from pyro_ising.sites.default import Scorer, calibrates, is_cheaply_exact, refuse_calibration
+from pyro_ising.sites.dependence import Chosen, Dependence
+from pyro_ising.sites.guards import refuse_dependence, refuse_estimated
+from pyro_ising.sites.probe import Record, is_discrete, is_latent
+from pyro_ising.sites.support import LATENT_CHOICES
+from pyro_ising.sites.views import View, base_of, subsampling, view_at, with_base
 from pyro_ising.validation import holds, shape_of
 
 MAX_LATENTS = 20_000
@@ -37,6 +45,8 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
 
     The data may have NaN for missing cells. They are imputed from the model, and the spread allows for them.
 
+    Pyro's MCMC does this by itself for sites that name no likelihood. Call it for SVI, or for a named `"pseudo"`.
+
     Args:
         model: A Pyro model whose Ising sites are observed, and not subsampled.
         *args: What the model is called with. The result is for these data alone.
@@ -44,6 +54,10 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
 
     Returns:
         A model for NUTS or a full-rank guide. Sites that are left unobserved draw from the unadjusted distribution.
+
+    Raises:
+        ValueError: If scores under different parameters compete, as in a mixture, or a pseudo-likelihood enters the
+            density outside an Ising site, as in `pyro.factor`.
 
     Examples:
         >>> import pyro.distributions as dist
@@ -57,111 +71,166 @@ def calibrate(model: Model, *args: Any, **kwargs: Any) -> Model:
         >>> bool(0.02 < mcmc.get_samples()["coupling"].std() < 0.05)
         True
     """
-    with poutine.block(), pyro.validation_enabled(False), torch.enable_grad():
-        trace: Any = poutine.trace(InitMessenger(init_to_median)(model)).get_trace(*args, **kwargs)
-        names = _pseudolikelihood_sites(trace)
-        if not names:
-            return model
-
-        def impute_at(point: Tensor) -> dict[str, Any]:
-            nodes = poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
-            return complete.redraw({name: nodes[name] for name in names})
-
-        complete = _Complete({})
-        complete.redraw({name: trace.nodes[name] for name in names})
-        latents = Latents(complete(model), args, kwargs)
-        mode, previous = latents.mode(latents.start), math.inf
-        # Stochastic EM, until noise dominates its gains. The adjustment's Newton step goes the rest of the way.
-        for _ in range(_MOST_IMPUTATIONS if complete.completions else 0):
-            impute_at(mode)
-            before, mode = latents.potential(mode).item(), latents.mode(mode)
-            if (gain := before - latents.potential(mode).item()) >= previous:
-                break
-            previous = gain
-        sites = {
-            name: (site["value"], _adjustment(site, mode, complete.completions.get(name)))
-            for name, site in impute_at(mode.requires_grad_()).items()
-        }
-        return _Calibrated(model, sites, complete.completions)
+    with poutine.block(), pyro.validation_enabled(False):
+        calibrated = _calibrated(Program(model, args, kwargs), by_default=False)
+    return calibrated if calibrated.names else model
 
 
 class _Calibrated:
-    completions: Mapping[str, Tensor] = MappingProxyType({})  # for those that were saved without any
+    """A model with stand-ins at some of its Ising sites."""
 
-    def __init__(
-        self, model: Model, sites: dict[str, tuple[Tensor, Adjustment]], completions: Mapping[str, Tensor]
-    ) -> None:
-        self.model, self.completions = model, completions
-        self.sites = {name: (data.detach().clone(), adjustment) for name, (data, adjustment) in sites.items()}
+    # For those that were saved without any.
+    completions: Mapping[str, Tensor] = MappingProxyType({})
+    exact: frozenset[str] = frozenset()
+
+    def __init__(self, model: Model, exact: frozenset[str]) -> None:
+        self.model, self.exact, self.completions = model, exact, {}
+        self.sites: dict[str, tuple[Tensor, Adjustment]] = {}
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.exact.union(self.sites, self.completions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Complete(self.completions), _Adjust(self.sites):
+        with _StandIn(self):
             return self.model(*args, **kwargs)
 
+    def stand_in(self, name: str, ising: Ising, value: Tensor) -> TorchDistribution:
+        if name in self.exact:
+            return SummedOut(ising)
+        if name in self.sites:
+            data, adjustment = self.sites[name]
+            if shape_of(value) != shape_of(data) or holds(value.nan_to_num() == data.nan_to_num()) is False:
+                raise ValueError(
+                    f"The site {name!r} has other data than it was calibrated for. Call calibrate with the new data."
+                )
+            ising = adjustment(ising)
+        return Completed(ising, self.completions[name]) if name in self.completions else ising
 
-class _Adjust(Messenger):
-    def __init__(self, sites: dict[str, tuple[Tensor, Adjustment]]) -> None:
+    def score(self, name: str, ising: Ising, value: Tensor) -> Tensor:
+        if name not in self.sites and name not in self.exact:
+            refuse_calibration(f"The Ising at {name!r} is inside another distribution, or isn't there in every run.")
+        return self.stand_in(name, ising, value).log_prob(value)
+
+    def impute(self, views: Mapping[str, View]) -> None:
+        incomplete = {name: view for name, view in views.items() if view.site["value"].isnan().any()}
+        self.completions = {name: draw_completions(view.ising, view.site["value"]) for name, view in incomplete.items()}
+
+
+class _StandIn(Messenger):
+    def __init__(self, calibrated: _Calibrated) -> None:
         super().__init__()
-        self.sites = sites
+        self.calibrated, self.names = calibrated, calibrated.names
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] not in self.sites or not msg["is_observed"]:
-            return
-        data, adjustment = self.sites[msg["name"]]
-        if shape_of(msg["value"]) != shape_of(data) or holds(msg["value"].nan_to_num() == data.nan_to_num()) is False:
-            raise ValueError(
-                f"The site {msg['name']!r} has other data than it was calibrated for. Call calibrate with the new data."
-            )
-        msg["fn"] = adjustment(msg["fn"])
+        if msg["name"] in self.names and msg["is_observed"]:
+            msg["fn"] = with_base(msg["fn"], self.calibrated.stand_in(msg["name"], base_of(msg["fn"]), msg["value"]))
+            msg["infer"][IS_CALIBRATED] = True
 
 
-class _Complete(Messenger):
-    def __init__(self, completions: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.completions = completions
-
-    def redraw(self, sites: dict[str, Any]) -> dict[str, Any]:
-        incomplete = {name: site for name, site in sites.items() if site["value"].isnan().any()}
-        self.completions = {name: draw_completions(site["fn"], site["value"]) for name, site in incomplete.items()}
-        return sites
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.completions and msg["is_observed"]:
-            msg["fn"] = Completed(msg["fn"], self.completions[msg["name"]])
+@calibrates
+def _for_mcmc(program: Program) -> Scorer:
+    try:
+        return _calibrated(program, by_default=True).score
+    except MixingError as error:
+        raise ValueError(
+            f"MCMC calibrates the pseudo-likelihood on rows simulated at the mode, and that failed. {error} Otherwise "
+            'pass likelihood="exact" for a small or thin model, or likelihood="pseudo" for the raw posterior.'
+        ) from error
 
 
-def _pseudolikelihood_sites(trace: Any) -> list[str]:
-    latents = sum(site["value"].numel() for _, site in prune_subsample_sites(trace).iter_stochastic_nodes())  # type: ignore[union-attr]
-    names = []
+@torch.enable_grad()
+def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
+    """`by_default`, as MCMC asks for it, sites that name a likelihood are left alone, and cheap ones are exact."""
+    model, args, kwargs = program
+    trace: Any = poutine.trace(InitMessenger(_starting_value)(model)).get_trace(*args, **kwargs)
+    views, exact = _sites_to_mend(program, trace, by_default)
+    calibrated = _Calibrated(model, exact)
+    calibrated.impute(views)
+    if not views:
+        refuse_strays(calibrated, trace)
+        return calibrated
+    _require_within_limits(trace, views)
+
+    def impute_at(point: Tensor) -> dict[str, View]:
+        nodes = poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
+        calibrated.impute(found := {name: view for name in views if (view := view_at(nodes[name]))})
+        return found
+
+    latents = Latents(calibrated, args, kwargs)
+    mode, previous = latents.mode(latents.start), math.inf
+    # Stochastic EM, until noise dominates its gains. The adjustment's Newton step goes the rest of the way.
+    for _ in range(_MOST_IMPUTATIONS if calibrated.completions else 0):
+        impute_at(mode)
+        before, mode = latents.potential(mode).item(), latents.mode(mode)
+        if (gain := before - latents.potential(mode).item()) >= previous:
+            break
+        previous = gain
+    calibrated.sites = {
+        name: (view.site["value"].detach().clone(), _adjustment(view, mode, calibrated.completions.get(name)))
+        for name, view in impute_at(mode.requires_grad_()).items()
+    }
+    return calibrated
+
+
+def _starting_value(site: Any) -> Tensor:
+    if (view := view_at(site)) is not None and not view.ising.has_enumerate_support:
+        raise ValueError(f"calibrate needs observed spins, but the site {site['name']!r} is latent. {LATENT_CHOICES}")
+    return site["fn"].sample() if is_discrete(site) else init_to_median(site)  # type: ignore[no-any-return]
+
+
+def _sites_to_mend(program: Program, trace: Any, by_default: bool) -> tuple[dict[str, View], frozenset[str]]:
+    """The sites to adjust, and the names of those to score exactly."""
+    dependence, views, exact = Dependence(program), {}, set()
     for name, site in trace.nodes.items():
-        if site["type"] != "sample" or (ising := ising_at(site)) is None:
+        if (view := view_at(site)) is None or site["infer"].get(IS_CALIBRATED):
             continue
+        ising, data = view.ising, site["value"]
         if ising.likelihood == "estimated":
             refuse_estimated()
-        # An exact site has no way to score missing cells, so with them it is calibrated too.
-        if ising.likelihood != "pseudo" and not (ising.likelihood == "exact" and site["value"].isnan().any()):
+        if by_default and not ising.has_default_likelihood:
             continue
-        if ising is not site["fn"]:
-            raise ValueError(f"calibrate needs a bare Ising at {name!r}. Use pyro.plate and poutine.mask around it.")
-        if any(frame.vectorized and frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]):
-            raise ValueError(f"calibrate needs all the rows at {name!r}, but its plate is subsampled.")
-        parameters = sum(part.numel() for part in ising.unexpanded_parameters)
+        if by_default and is_cheaply_exact(ising, data):
+            exact.add(name)
+        elif ising.likelihood == "pseudo":
+            views[name] = view
+        elif ising.likelihood == "exact" and data.isnan().any():
+            # Summing the missing cells out takes a log Z for each row, so it is kept for where scores compete.
+            if dependence.discrete_parent(at := _at(name)) or dependence.local_parent(at):
+                exact.add(name)
+            else:
+                views[name] = view
+
+    def is_unnormalised(record: Record) -> bool:
+        return record.view.ising.likelihood != "exact" and record.view.site["name"] not in exact
+
+    refuse_dependence(dependence, is_unnormalised)
+    return views, frozenset(exact)
+
+
+def _at(name: str) -> Chosen:
+    return lambda record: record.view.site["name"] == name
+
+
+def _require_within_limits(trace: Any, views: Mapping[str, View]) -> None:
+    latents = sum(site["value"].numel() for site in trace.nodes.values() if is_latent(site) and not is_discrete(site))
+    for name, view in views.items():
+        if subsampling(view.site) > 1:
+            refuse_calibration(f"It needs all the rows at {name!r}, but its plate is subsampled.")
+        parameters = sum(part.numel() for part in view.ising.unexpanded_parameters)
         if latents > MAX_LATENTS or latents * parameters > MAX_JACOBIAN_ENTRIES:
-            raise ValueError(
-                f"calibrate is limited to {MAX_LATENTS:,} latents, and {MAX_JACOBIAN_ENTRIES:,} for their number times "
+            refuse_calibration(
+                f"It is limited to {MAX_LATENTS:,} latents, and {MAX_JACOBIAN_ENTRIES:,} for their number times "
                 f"that of a site's parameters. {name!r} has {parameters:,} parameters and {latents:,} latents."
             )
-        names.append(name)
-    return names
 
 
-def _adjustment(site: Any, latents: Tensor, completions: Tensor | None) -> Adjustment:
-    ising, data = site["fn"], site["value"]
-    weights = torch.as_tensor(site["scale"]).detach() * torch.as_tensor(True if site["mask"] is None else site["mask"])
+def _adjustment(view: View, latents: Tensor, completions: Tensor | None) -> Adjustment:
+    ising, data, weights = view.ising, view.site["value"], view.weights.detach()
     shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
     jacobian = tuple(_jacobian(part, latents) for part in padded_parameters(ising, len(shape)))
     scored = data.expand(1, *shape, -1) if completions is None else completions
-    return Adjustment.at(ising, jacobian, data, scored, weights.to(data.device, torch.float64).expand(shape))
+    return Adjustment.at(ising, jacobian, data, scored, weights.double().expand(shape))
 
 
 def _jacobian(output: Tensor, latents: Tensor) -> Tensor:

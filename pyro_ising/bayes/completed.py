@@ -1,4 +1,4 @@
-"""Score a Pyro site's missing cells through completions drawn from its own model."""
+"""Score a Pyro site's missing cells through completions drawn from its own model, or by summing them out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from pyro_ising.distribution import Ising
+from pyro_ising.likelihoods import observed_log_likelihood
+from pyro_ising.pseudolikelihood import log_pseudolikelihood
 from pyro_ising.validation import with_batch_axes
 
 _SCORED_SPINS = 2**16
@@ -21,18 +23,38 @@ def draw_completions(ising: Ising, data: Tensor) -> Tensor:
     return ising.sample((copies,), given=data)
 
 
-class Completed(TorchDistribution):
-    """Stands in for an `Ising` at a site whose data have NaN: the mean log pseudo-likelihood of their completions."""
+class _Incomplete(TorchDistribution):
+    """Stands in for an `Ising` at a site whose data may have NaN."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real_vector
 
-    def __init__(self, ising: Ising, completions: Tensor) -> None:
-        self._ising = Ising(ising.topology, *ising.unexpanded_parameters, validate_args=False)
-        # The copies go left of every batch axis, such as particles.
-        self._completions = with_batch_axes(completions.movedim(0, -2), len(ising.batch_shape) + 1).movedim(-2, 0)
+    def __init__(self, ising: Ising) -> None:
+        self._model = ising.topology.hypergraph, *ising.unexpanded_parameters
         super().__init__(ising.batch_shape, ising.event_shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        scores = self._ising.log_prob(self._completions).mean(0)
+        scores = self._scores(value)
         return scores + scores.new_zeros(self.batch_shape)
+
+    def _scores(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Completed(_Incomplete):
+    """The mean log pseudo-likelihood of the data's completions."""
+
+    def __init__(self, ising: Ising, completions: Tensor) -> None:
+        super().__init__(ising)
+        # The copies go left of every batch axis, such as particles.
+        self._completions = with_batch_axes(completions.movedim(0, -2), len(ising.batch_shape) + 1).movedim(-2, 0)
+
+    def _scores(self, value: Tensor) -> Tensor:
+        return log_pseudolikelihood(*self._model, self._completions).mean(0)
+
+
+class SummedOut(_Incomplete):
+    """The exact likelihood of the observed cells."""
+
+    def _scores(self, value: Tensor) -> Tensor:
+        return observed_log_likelihood(*self._model, value)

@@ -12,8 +12,13 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_ising.bayes.latents import Latents, Model, ising_at
+from pyro_ising.bayes.latents import IS_CALIBRATED, Latents, Model
 from pyro_ising.distribution import Ising
+from pyro_ising.polynomial import evaluate
+from pyro_ising.sites.callers import Program
+from pyro_ising.sites.dependence import Dependence
+from pyro_ising.sites.guards import refuse_dependence
+from pyro_ising.sites.views import View, view_at, with_base
 from pyro_ising.validation import require_count
 
 MAX_LATENTS = 1000
@@ -25,7 +30,12 @@ def exchanged_log_ratios(old: Ising, new: Ising, data: Tensor) -> Tensor:
     """For each row, the log likelihood ratio of a move, with a draw from `new` standing in for that of log Z."""
     shape = torch.broadcast_shapes(new.batch_shape, data.shape[:-1])
     both = torch.stack([data.expand(*shape, -1).double(), new.expand(shape).sample().double()])
-    changes = new.log_weight(both) - old.log_weight(both)
+    # The parameters are subtracted first, so that an infinite field, which stays as it is, drops out.
+    coupling, field = (
+        torch.where(after == before, 0, after.double() - before.double())
+        for before, after in zip(old.unexpanded_parameters, new.unexpanded_parameters, strict=True)
+    )
+    changes = evaluate(new.topology.hypergraph, coupling, field, both)
     return changes[0] - changes[1]
 
 
@@ -37,6 +47,7 @@ class Exchange(MCMCKernel):
 
     Args:
         model: A Pyro model with continuous latents. Its Ising sites may be masked, but not scaled or subsampled.
+            Those with `likelihood="exact"` are scored as they are, and only they may depend on a discrete latent.
         steps: Proposals for each draw. By default, as many as there are latents.
 
     Examples:
@@ -58,6 +69,11 @@ class Exchange(MCMCKernel):
         self._initial: dict[str, Tensor] | None = None
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+        refuse_dependence(
+            Dependence(Program(self.model, args, kwargs)),
+            lambda record: record.view.ising.likelihood != "exact",
+            is_exchanged=True,
+        )
         self._sites = _Sites()
         self._latents = Latents(self._sites(self.model), args, kwargs)
         size = self._latents.start.numel()
@@ -104,15 +120,16 @@ class Exchange(MCMCKernel):
         potential, sites = self._evaluate(point)
         log_ratio = self._potential - potential
         if math.isfinite(log_ratio):
-            for name, (ising, data, mask) in sites.items():
-                log_ratio += float((exchanged_log_ratios(self._current[name][0], ising, data) * mask).sum())
+            for name, view in sites.items():
+                ratios = exchanged_log_ratios(self._current[name].ising, view.ising, view.site["value"])
+                log_ratio += float(ratios.where(view.weights > 0, 0).sum())
         chance = math.exp(min(log_ratio, 0)) if math.isfinite(log_ratio) else 0.0
         if torch.rand(()) < chance:
             self._point, self._potential, self._current = point, potential, sites
         return chance
 
     @torch.no_grad()
-    def _evaluate(self, point: Tensor) -> tuple[float, dict[str, tuple[Ising, Tensor, Tensor | bool]]]:
+    def _evaluate(self, point: Tensor) -> tuple[float, dict[str, View]]:
         return float(self._latents.potential(point)), dict(self._sites.found)
 
 
@@ -122,16 +139,15 @@ class _Sites(Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.are_scored = True
-        self.found: dict[str, tuple[Ising, Tensor, Tensor | bool]] = {}
+        self.found: dict[str, View] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
-        if (ising := ising_at(msg)) is None or not msg["is_observed"]:
+        if msg["infer"].get(IS_CALIBRATED):
+            raise ValueError("Exchange gives the true likelihood by itself. Pass it the model without calibrate.")
+        if (view := view_at(msg)) is None or not msg["is_observed"] or view.ising.likelihood == "exact":
             return
-        if ising is not msg["fn"] or (torch.as_tensor(msg["scale"]) != 1).any():
-            raise ValueError(
-                f"Exchange needs a bare Ising at {msg['name']!r}, neither scaled nor subsampled. "
-                "Use pyro.plate and poutine.mask around it."
-            )
-        self.found[msg["name"]] = ising, msg["value"], True if msg["mask"] is None else msg["mask"]
+        if (torch.as_tensor(msg["scale"]) != 1).any():
+            raise ValueError(f"Exchange needs the Ising site {msg['name']!r} neither scaled nor subsampled.")
+        self.found[msg["name"]], ising = view, view.ising
         pseudo = Ising(ising.topology, *ising.unexpanded_parameters, validate_args=False).expand(ising.batch_shape)
-        msg["fn"] = pseudo if self.are_scored else MaskedDistribution(pseudo, False)
+        msg["fn"] = with_base(msg["fn"], pseudo if self.are_scored else MaskedDistribution(pseudo, False))

@@ -19,7 +19,7 @@ from torch.distributions import Independent
 from pyro_ising.batching import Batch
 from pyro_ising.distribution import Ising
 from pyro_ising.sampling.glauber import Persistent
-from pyro_ising.sites import refuse_latent_pseudolikelihood
+from pyro_ising.sites.guards import refuse_latent_pseudolikelihood
 from pyro_ising.validation import require_count
 
 Model = Callable[..., Any]

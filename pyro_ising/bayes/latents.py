@@ -8,21 +8,32 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pyro import poutine
 from pyro.infer.autoguide.initialization import init_to_median
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 
-from pyro_ising.distribution import Ising
+from pyro_ising.sites.probe import is_discrete, is_latent
 
 Model = Callable[..., Any]
 
+# The key by which a site's `infer` says that calibrate has put a stand-in there.
+IS_CALIBRATED = "ising_is_calibrated"
 
-def ising_at(site: Any) -> Ising | None:
-    """The Ising distribution at a sample site, under any wrappers."""
-    distribution = site["fn"]
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
-    return distribution if isinstance(distribution, Ising) else None
+
+def refuse_strays(model: Model, trace: Any) -> None:
+    """Take the density's gradient at this trace, which raises if it passes through a score outside any Ising site.
+
+    `Latents` does as much, but needs a model that NUTS could run.
+    """
+    latents = {name: site for name, site in trace.nodes.items() if is_latent(site)}
+    values = {name: site["value"].detach().requires_grad_(not is_discrete(site)) for name, site in latents.items()}
+    inputs = trace.nodes["_INPUT"]
+    scored: Any = poutine.trace(poutine.condition(model, values)).get_trace(*inputs["args"], **inputs["kwargs"])
+    density = torch.as_tensor(scored.log_prob_sum())
+    leaves = [*values.values(), *(scored.nodes[name]["value"] for name in scored.param_nodes)]
+    if density.requires_grad and (tracked := [leaf for leaf in leaves if leaf.requires_grad]):
+        torch.autograd.grad(density, tracked, allow_unused=True)
 
 
 class Latents:

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 
 import torch
+from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_ising.parameters import Parameters
@@ -55,7 +57,7 @@ class Persistent(Sampler):
 
     Make one outside the model or training loop, for each Ising site. Each use moves its chains on by `sweeps`
     sweeps under the current parameters, so they stay near equilibrium while the parameters change slowly.
-    Nothing checks that they do.
+    Nothing checks that they do. One that a model makes anew at each step is refused.
 
     Args:
         chains: How many chains each parameter set has.
@@ -73,10 +75,21 @@ class Persistent(Sampler):
         True
     """
 
+    is_made_in_model = False
+
     def __init__(self, chains: int, sweeps: int) -> None:
         self.chains = require_count("chains", chains)
         self.sweeps = require_count("sweeps", sweeps)
         self.spins: Tensor | None = None
+        self.is_made_in_model = any(isinstance(handler, TraceMessenger) for handler in _PYRO_STACK)
+
+    def require_lasting(self) -> None:
+        if self.is_made_in_model:
+            raise ValueError(
+                "This Persistent was made inside a Pyro model, so its chains restart at every step and never reach "
+                "equilibrium. Make it once, outside the model, and pass it as the sampler of the site's own Ising: "
+                "Ising.condition makes a new one."
+            )
 
     def advance(self, model: Parameters) -> Tensor:
         """Move the chains on under this model, and return their state."""
@@ -93,6 +106,7 @@ class Persistent(Sampler):
         return self.spins
 
     def draw(self, model: Parameters, count: int) -> tuple[Tensor, list[Report]]:
+        self.require_lasting()
         spins = torch.cat([self.advance(model) for _ in range(math.ceil(count / self.chains))], 1)
         reason = f"{self.sweeps} sweeps on from their last use"
         return spins[:, :count], [Report("persistent chains", "unchecked", reason, tuple(range(model.num_sets)))]
