@@ -53,7 +53,7 @@ class Adjustment:
         basis = tuple(piece.view(*part.shape, flat.shape[1]) for piece, part in zip(pieces, mode, strict=True))
         if not flat.shape[1]:
             return cls(mode, basis, flat.new_zeros(0, 0))
-        curvature, covariance = _simulated_moments(ising, mode, basis, weights)
+        curvature, covariance = sandwich_moments(ising, mode, basis, weights)
 
         # Where no simulated spin ever moves, there is nothing to calibrate: the floor leaves those directions be.
         floor = 1e-7 * curvature.diagonal().max().clamp(min=1e-9) * torch.eye(len(curvature)).to(curvature)
@@ -88,7 +88,7 @@ class Adjustment:
         parameters = padded_parameters(ising, axes - 1)
         # An infinite field is a constant, which no direction moves.
         offsets = [
-            (part - centre).where(centre.isfinite(), 0).flatten(-axes) @ basis.flatten(0, -2)
+            (part - centre).where(centre.isfinite(), 0).flatten(-axes).to(basis) @ basis.flatten(0, -2)
             for part, centre, basis in zip(parameters, self.centre, self.basis, strict=True)
         ]
         change = (offsets[0] + offsets[1]) @ self.stretch.T + self.shift
@@ -114,19 +114,21 @@ def _orthonormal(jacobian: Tensor) -> Tensor:
     return vectors[:, values > 1e-5]  # type: ignore[no-any-return]
 
 
-def _simulated_moments(
-    ising: Ising, mode: tuple[Tensor, ...], basis: tuple[Tensor, ...], weights: Tensor
+def sandwich_moments(
+    ising: Ising, mode: tuple[Tensor, ...], basis: tuple[Tensor, ...], weights: Tensor, data: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """H and V in the basis, for a data set of this size."""
+    """H and V in the basis, for a data set of this size: from simulated rows, or from `data` if given."""
     topology, directions = ising.topology, basis[0].shape[-1]
     wanted = max(_LEAST_ROWS, _ROWS_PER_DIRECTION * directions)
     if all(part.shape[:-1].numel() == 1 for part in mode):
         # The rows are alike, so only their total matters.
         mode, basis = tuple(part.flatten() for part in mode), tuple(part.flatten(0, -2) for part in basis)
-        weights = weights.sum()
-    copies = math.ceil(wanted / max(int(weights.count_nonzero()), 1))
-    model = Ising(topology, mode[0], mode[1], sampler=ising.sampler).expand(weights.shape)
-    spins, weights = model.sample((copies,)), weights / copies
+        data, weights = None if data is None else data[weights > 0], weights.sum()
+    if data is None:
+        copies = math.ceil(wanted / max(int(weights.count_nonzero()), 1))
+        data = Ising(topology, mode[0], mode[1], sampler=ising.sampler).expand(weights.shape).sample((copies,))
+    spins = data.reshape(-1, *weights.shape, topology.num_nodes)
+    weights = weights / len(spins)
 
     if not weights.dim() and topology.num_terms + topology.num_nodes <= min(4 * directions, DENSE_LIMIT):
         # Nearly every term has a latent of its own, so each node's few terms are cheaper than all the directions.

@@ -5,27 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import TorchDistribution
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_ising.bayes.adjustment import Adjustment, padded_parameters
+from pyro_ising.bayes.agreement import find_disagreement
 from pyro_ising.bayes.completed import Completed, SummedOut, draw_completions
-from pyro_ising.bayes.latents import IS_CALIBRATED, Latents, Model, refuse_strays
+from pyro_ising.bayes.latents import IS_CALIBRATED, Latents, Model, refuse_strays, starting_trace
 from pyro_ising.distribution import Ising
 from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.sites.callers import Program
-from pyro_ising.sites.default import Scorer, calibrates, is_cheaply_exact, refuse_calibration
+from pyro_ising.sites.default import Scorer, calibrates, is_affordably_exact, is_cheaply_exact, refuse_calibration
 from pyro_ising.sites.dependence import Chosen, Dependence
 from pyro_ising.sites.guards import refuse_dependence, refuse_estimated
 from pyro_ising.sites.probe import Record, is_discrete, is_latent
-from pyro_ising.sites.support import LATENT_CHOICES
 from pyro_ising.sites.views import View, base_of, subsampling, view_at, with_base
 from pyro_ising.validation import holds, shape_of
 
@@ -142,8 +141,8 @@ def _for_mcmc(program: Program) -> Scorer:
 @torch.enable_grad()
 def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
     """`by_default`, as MCMC asks for it, sites that name a likelihood are left alone, and cheap ones are exact."""
-    model, args, kwargs = program
-    trace: Any = poutine.trace(InitMessenger(_starting_value)(model)).get_trace(*args, **kwargs)
+    model, args, kwargs, _ = program
+    trace = starting_trace(model, args, kwargs)
     views, exact = _sites_to_mend(program, trace, by_default)
     calibrated = _Calibrated(model, exact)
     calibrated.impute(views)
@@ -166,17 +165,29 @@ def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
         if (gain := before - latents.potential(mode).item()) >= previous:
             break
         previous = gain
-    calibrated.sites = {
-        name: (view.site["value"].detach().clone(), _adjustment(view, mode, calibrated.completions.get(name)))
-        for name, view in impute_at(mode.requires_grad_()).items()
-    }
+    for name, view in impute_at(mode.requires_grad_()).items():
+        ising, data, weights = view.ising, view.site["value"], view.weights.detach()
+        shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
+        weights = weights.double().expand(shape)
+        jacobian = tuple(_jacobian(part, mode) for part in padded_parameters(ising, len(shape)))
+        scored = calibrated.completions.get(name, data.expand(1, *shape, -1))
+        adjustment = Adjustment.at(ising, jacobian, data, scored, weights)
+        calibrated.sites[name] = data.detach().clone(), adjustment
+        if by_default and (disagreement := find_disagreement(ising, adjustment, scored[0], weights)):
+            if is_affordably_exact(ising, data):
+                calibrated.exact |= {name}
+            elif disagreement.is_gross:
+                _refuse_disagreement(name, disagreement.size)
     return calibrated
 
 
-def _starting_value(site: Any) -> Tensor:
-    if (view := view_at(site)) is not None and not view.ising.has_enumerate_support:
-        raise ValueError(f"calibrate needs observed spins, but the site {site['name']!r} is latent. {LATENT_CHOICES}")
-    return site["fn"].sample() if is_discrete(site) else init_to_median(site)  # type: ignore[no-any-return]
+def _refuse_disagreement(name: str, size: float) -> NoReturn:
+    raise ValueError(
+        f"Draws from the pseudo-likelihood's estimate differ from the rows at {name!r} by {size:.2g} standard "
+        "deviations, so a posterior around it would be wrong. The choices are posterior(table) for the standard "
+        'models, likelihood="exact" for a small or thin model with complete rows, Exchange(model) for a few latents '
+        'above complete rows, and calibrate(model, *args) or likelihood="pseudo" to keep that estimate.'
+    )
 
 
 def _sites_to_mend(program: Program, trace: Any, by_default: bool) -> tuple[dict[str, View], frozenset[str]]:
@@ -223,14 +234,6 @@ def _require_within_limits(trace: Any, views: Mapping[str, View]) -> None:
                 f"It is limited to {MAX_LATENTS:,} latents, and {MAX_JACOBIAN_ENTRIES:,} for their number times "
                 f"that of a site's parameters. {name!r} has {parameters:,} parameters and {latents:,} latents."
             )
-
-
-def _adjustment(view: View, latents: Tensor, completions: Tensor | None) -> Adjustment:
-    ising, data, weights = view.ising, view.site["value"], view.weights.detach()
-    shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
-    jacobian = tuple(_jacobian(part, latents) for part in padded_parameters(ising, len(shape)))
-    scored = data.expand(1, *shape, -1) if completions is None else completions
-    return Adjustment.at(ising, jacobian, data, scored, weights.double().expand(shape))
 
 
 def _jacobian(output: Tensor, latents: Tensor) -> Tensor:

@@ -9,16 +9,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pyro import poutine
-from pyro.infer.autoguide.initialization import init_to_median
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
+from torch.distributions import biject_to
 
 from pyro_ising.sites.probe import is_discrete, is_latent
+from pyro_ising.sites.support import LATENT_CHOICES
+from pyro_ising.sites.views import view_at
 
 Model = Callable[..., Any]
 
 # The key by which a site's `infer` says that calibrate has put a stand-in there.
 IS_CALIBRATED = "ising_is_calibrated"
+
+
+def starting_trace(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return poutine.trace(InitMessenger(_starting_value)(model)).get_trace(*args, **kwargs)
+
+
+def _starting_value(site: Any) -> Tensor:
+    if (view := view_at(site)) is not None and not view.ising.has_enumerate_support:
+        raise ValueError(f"The Ising site {site['name']!r} is latent, and can't be summed out. {LATENT_CHOICES}")
+    value: Tensor
+    try:
+        value = site["fn"].sample() if is_discrete(site) else init_to_median(site)
+    except NotImplementedError:  # an improper prior
+        transform = biject_to(site["fn"].support)
+        value = transform(torch.zeros(transform.inverse_shape(site["fn"].shape())))
+    return value
 
 
 def refuse_strays(model: Model, trace: Any) -> None:
@@ -44,9 +63,12 @@ class Latents:
     """
 
     def __init__(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Pyro would count the plates on a draw from the priors, which may be improper.
+        sites = starting_trace(model, args, kwargs).nodes.values()
+        dims = [frame.dim for site in sites for frame in site.get("cond_indep_stack", ()) if frame.vectorized]
         with torch.enable_grad():
             self._like, self._potential, self._transforms, _ = initialize_model(
-                model, args, kwargs, init_strategy=init_to_median
+                model, args, kwargs, max_plate_nesting=-min(dims, default=0), init_strategy=_starting_value
             )
         if not self._like:
             raise ValueError("The model has no continuous latent sites, so there is no posterior to find.")

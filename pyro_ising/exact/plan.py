@@ -118,10 +118,10 @@ def require_plan(graph: Hypergraph) -> Plan:
     return plan
 
 
-def is_cheap(graph: Hypergraph, sets: int) -> bool:
+def is_cheap(graph: Hypergraph, sets: int, nanoseconds: float = _CHEAP_NANOSECONDS) -> bool:
     """Whether log Z for this many parameter sets is quick enough for every step of a Markov chain."""
     plan = find_plan(graph) if graph.num_nodes <= _MOST_CHEAP_NODES else None
-    return plan is not None and plan.nanoseconds(sets, 0) <= _CHEAP_NANOSECONDS
+    return plan is not None and plan.nanoseconds(sets, 0) <= nanoseconds
 
 
 def _merge_steps(steps: list[Step]) -> list[Bucket]:

@@ -27,6 +27,7 @@ class Program(NamedTuple):
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_stateful: bool = False  # each call moves it on, as in a particle filter
 
     @property
     def source(self) -> object:
@@ -74,7 +75,10 @@ class Callers:
             if self.trace is not None:
                 names = self.trace.nodes.get("_INPUT", names)
             if callable(model) and "args" in names:
-                return Program(_unwrapped(model, EnumMessenger), tuple(names["args"]), names.get("kwargs", {}))
+                is_stateful = frame.f_globals["__name__"] == "pyro.infer.smcfilter"
+                return Program(
+                    _unwrapped(model, EnumMessenger), tuple(names["args"]), names.get("kwargs", {}), is_stateful
+                )
         return None
 
     def _read(self, module: str, frame: FrameType) -> bool:

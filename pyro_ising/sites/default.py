@@ -21,6 +21,7 @@ Scorer = Callable[[str, Any, Tensor], Tensor]
 
 # `posterior` budgets for this many chains, and both should turn exact on the same models.
 _CHAINS = 8
+_AFFORDABLE_NANOSECONDS = 2e7  # 20 fully connected spins
 
 _calibrators: list[Callable[[Program], Scorer]] = []
 
@@ -32,11 +33,20 @@ def calibrates(calibrator: Callable[[Program], Scorer]) -> Callable[[Program], S
 
 
 def is_cheaply_exact(ising: Any, data: Tensor) -> bool:
+    return is_cheap(ising.topology.hypergraph, _sets(ising, data, _CHAINS))
+
+
+def is_affordably_exact(ising: Any, data: Tensor) -> bool:
+    """Whether a run on the exact likelihood would end, where nothing else is right."""
+    return is_cheap(ising.topology.hypergraph, _sets(ising, data, 1), _AFFORDABLE_NANOSECONDS)
+
+
+def _sets(ising: Any, data: Tensor, chains: int) -> int:
     shapes = [shape_of(part)[:-1] for part in ising.unexpanded_parameters]
     sets = math.prod(broadcast_batches(coupling=shapes[0], field=shapes[1]))
     # With missing cells each row has a log Z of its own, with its observed spins clamped.
     rows = math.prod(shape_of(data)[:-1]) if holds(~data.isnan()) is False else 0
-    return is_cheap(ising.topology.hypergraph, _CHAINS * sets + rows * sets)
+    return (chains + rows) * sets
 
 
 def score_under_mcmc(ising: Any, value: Tensor, callers: Callers) -> Tensor:

@@ -52,9 +52,7 @@ class Dependence:
         """A site and a discrete latent that sets its parameters, its mask or whether it is there at all."""
         discrete = [name for name, site in self.base.latents.items() if is_discrete(site)]
         for (site, _), record in self._records(chosen).items():
-            # Spins that a latent fills in are latent spins, which only the pseudo-likelihood can't score.
-            is_filled = record.view.site["is_observed"] and record.view.ising.likelihood == "pseudo"
-            for name in sorted(record.parents | (record.value_parents if is_filled else frozenset())):
+            for name in sorted(record.parents | (record.value_parents if _needs_data(record) else frozenset())):
                 if name in discrete:
                     return site, name
         for choice in range(_CLASSES_TRIED if discrete and self._is_repeatable else 0):
@@ -203,8 +201,17 @@ def _parameters(record: Record) -> list[Tensor]:
     return [part.detach() for part in record.view.ising.unexpanded_parameters]
 
 
+def _needs_data(record: Record) -> bool:
+    """Spins that a latent fills in are latent spins, which the pseudo-likelihood alone can't score."""
+    return bool(record.view.site["is_observed"] and record.view.ising.likelihood == "pseudo")
+
+
 def _is_same(first: Record, second: Record) -> bool:
-    pairs = zip((*_parameters(first), first.weights), (*_parameters(second), second.weights), strict=True)
+    def tensors(record: Record) -> list[Tensor]:
+        value = record.view.site["value"]
+        return [*_parameters(record), record.weights, value if _needs_data(record) else torch.zeros_like(value)]
+
+    pairs = zip(tensors(first), tensors(second), strict=True)
     return first.view.ising.topology == second.view.ising.topology and all(
         torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs
     )

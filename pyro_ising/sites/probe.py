@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -92,7 +93,8 @@ class Probe(Messenger):
         self._changes, self._provenance = changes or {}, Provenance()
         self.failed = True
         with aside(), self, self._provenance if follow else nullcontext(), suppress(Exception):
-            program.model(*program.args, **program.kwargs)
+            model, args, kwargs, _ = copy.deepcopy(program) if program.is_stateful else program
+            model(*args, **kwargs)
             self.failed = False
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -120,7 +122,9 @@ class Probe(Messenger):
 
 def _continuous_value(site: Any, element: int | None, seed: int) -> Tensor:
     """Near the middle of the support, since a draw from a wide prior could overflow."""
-    like: Tensor = site["fn"](*site["args"], **site["kwargs"])
+    like = torch.zeros(site["fn"].batch_shape + site["fn"].event_shape)
+    with suppress(NotImplementedError):  # an improper prior
+        like = site["fn"](*site["args"], **site["kwargs"])
     with suppress(NotImplementedError):
         transform = biject_to(site["fn"].support)
         torch.default_generator.manual_seed(seed)

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 from pyro_ising import Exchange, Ising, Topology, calibrate
 from pyro_ising.bayes import calibration
-from pyro_ising.validation import shape_of
 from tests import reference
 from tests.bayes.test_calibration import WIDTH_TOLERANCE, laplace
 
@@ -24,7 +23,7 @@ KEEP = torch.arange(300) % 3 > 0
 
 
 def plain(ising, data):
-    with pyro.plate("rows", shape_of(data)[0]):
+    with pyro.plate("rows", len(data)):
         pyro.sample("spins", ising, obs=data)
 
 
@@ -60,7 +59,7 @@ def beside_others(ising, data):
 
 def model(data, likelihood=None, observe=plain):
     coupling, field = pyro.sample("coupling", PRIOR), pyro.sample("field", PRIOR)
-    topology = SMALL if shape_of(data)[-1] == 5 else WIDE
+    topology = SMALL if data.shape[-1] == 5 else WIDE
     observe(Ising(topology, coupling[..., None], field[..., None], likelihood=likelihood), data)
 
 
@@ -73,7 +72,7 @@ def potential_at(potential, coupling=0.05, field=0.1):
 
 
 def potential_of(model, *args, **options):
-    return initialize_model(model, args, **options)[1]
+    return initialize_model(model, args, skip_jit_warnings=True, **options)[1]
 
 
 def exact_moments(topology, data):
@@ -92,8 +91,8 @@ def exact_moments(topology, data):
 @pytest.mark.parametrize(
     ("topology", "kernel", "count"),
     [
-        (SMALL, lambda: infer.NUTS(model, jit_compile=True, full_mass=True), 300),
-        (WIDE, lambda: infer.NUTS(model, jit_compile=True, full_mass=True), 300),
+        (SMALL, lambda: infer.NUTS(model, jit_compile=True, ignore_jit_warnings=True, full_mass=True), 300),
+        (WIDE, lambda: infer.NUTS(model, jit_compile=True, ignore_jit_warnings=True, full_mass=True), 300),
         (WIDE, lambda: infer.RandomWalkKernel(model, 0.01), 2000),
     ],
     ids=["exact", "calibrated", "random walk"],
@@ -200,7 +199,7 @@ def test_a_small_mixture_is_scored_exactly(has_holes):
     def mixture(data, likelihood=None, as_class=False):
         couplings = torch.stack([pyro.sample("coupling", PRIOR), pyro.sample("field", PRIOR)])[:, None]
         weights = dist.Categorical(torch.tensor([0.7, 0.3]))
-        with pyro.plate("rows", shape_of(data)[0]):
+        with pyro.plate("rows", len(data)):
             ising = Ising(SMALL, couplings if as_class else couplings[pyro.sample("z", weights)], likelihood=likelihood)
             pyro.sample("spins", dist.MixtureSameFamily(weights, ising) if as_class else ising, obs=data)
 
@@ -259,3 +258,28 @@ def test_a_potential_written_by_hand_is_exact_or_refused():
     run(draws(SMALL))
     with pytest.raises(ValueError, match="initialize_model"):
         run(draws(WIDE))
+
+
+def two_phase_rows(nodes):
+    """Mostly quiet rows and some bursts, to which the pseudo-likelihood fits a model with the wrong activity."""
+    return (torch.rand(400, nodes) < torch.where(torch.rand(400, 1) < 0.1, 0.4, 0.02)).float() * 2 - 1
+
+
+def test_an_estimate_whose_draws_are_unlike_the_data_gives_way_to_the_exact_likelihood():
+    data = two_phase_rows(15)
+    default, exact, raw = (potential_of(model, data, likelihood) for likelihood in (None, "exact", "pseudo"))
+    assert_close(potential_at(default), potential_at(exact))
+    assert potential_at(default) != potential_at(raw)
+
+
+def test_beyond_exact_reach_it_is_refused_unless_chance_explains_it():
+    pairs = Topology.complete(30)
+
+    def large(data):
+        coupling, field = pyro.sample("coupling", dist.Normal(0.0, 0.1)), pyro.sample("field", PRIOR)
+        plain(Ising(pairs, coupling[..., None], field[..., None]), data)
+
+    with pytest.raises(ValueError, match=r"standard deviations.*Exchange"):
+        potential_of(large, two_phase_rows(30))
+    # Between two ordered phases, a field that is zero within its error still picks one.
+    potential_of(large, Ising(pairs, 2 / 30).sample((100,)))
