@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias, get_args
 
 import torch
+from pyro.util import ignore_jit_warnings
 from torch import Tensor
 
 from pyro_ising import exact
@@ -16,7 +17,7 @@ from pyro_ising.sampling import glauber
 from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.sampling.traceable import under_transform
-from pyro_ising.validation import checked_spins, holds, require_width
+from pyro_ising.validation import checked_spins, require_width
 
 Likelihood: TypeAlias = Literal["pseudo", "exact", "unnormalized", "estimated"]
 LIKELIHOODS: tuple[Likelihood, ...] = get_args(Likelihood)
@@ -60,7 +61,8 @@ def observed_log_likelihood(graph: Hypergraph, coupling: Tensor, field: Tensor, 
     """The exact likelihood of the spins that aren't NaN."""
     require_width("value", data, graph.num_nodes)
     unobserved = data.isnan()
-    is_complete = holds(~unobserved)
+    with ignore_jit_warnings():
+        is_complete = not unobserved.any()
     # p(observed) = p(row) / p(row | observed), however the row is completed.
     completed = data if is_complete else torch.where(unobserved, torch.where(field < 0, -1, 1), data)
     completed = checked_spins("value", completed, graph.num_nodes, field.dtype)

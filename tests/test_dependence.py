@@ -154,6 +154,11 @@ def by_filling_a_cell(z, data):
     pyro.sample("spins", Ising(GRID, 0.4), obs=torch.cat([2.0 * z[None] - 1, data[1:]]))
 
 
+def by_splitting(z, data):
+    for name, rows, coupling in (("before", 1 + z, 0.1), ("after", 2 - z, 0.5)):
+        pyro.sample(name, Ising(GRID, coupling).expand([rows]).to_event(1), obs=data.expand(rows, -1))
+
+
 def unnormalized(z, data):
     pyro.sample("spins", Ising(GRID, 0.4 * z, likelihood="unnormalized"), obs=data)
 
@@ -161,7 +166,7 @@ def unnormalized(z, data):
 WAYS = [by_branch, by_list, by_name, in_place, by_handler_mask, by_own_mask, by_masked_mixture, as_an_event]
 
 
-@pytest.mark.parametrize("observe", [*WAYS, by_filling_a_cell, unnormalized])
+@pytest.mark.parametrize("observe", [*WAYS, by_filling_a_cell, by_splitting, unnormalized])
 def test_every_way_to_use_a_class_is_seen_and_a_known_class_is_let_through(observe):
     def model(data):
         pyro.sample("unrelated", COIN)
@@ -259,6 +264,10 @@ def reparameterised(data, **options):
     poutine.reparam(indexed, {"effects": LocScaleReparam(0.0)})(data, **options)
 
 
+def scaled_as_a_minibatch(data, **options):
+    poutine.scale(nested, scale=100.0)(data, **options)
+
+
 def unplated(data, **options):
     observe_by_index(data, pyro.sample("effects", PRIOR.expand([len(data)]).to_event(1)), **options)
 
@@ -278,7 +287,10 @@ def padded(data, **options):
         pyro.sample("spins", ising.mask(torch.arange(rows.shape[1]) < data.shape[1]).to_event(1), obs=rows)
 
 
-@pytest.mark.parametrize("model", [nested, indexed, centred, subsampled, reparameterised, unplated, sequential, padded])
+@pytest.mark.parametrize(
+    "model",
+    [nested, indexed, centred, subsampled, reparameterised, scaled_as_a_minibatch, unplated, sequential, padded],
+)
 def test_a_latent_with_few_rows_for_each_value_is_refused_unless_a_likelihood_is_named(model):
     run = with_prior_as_guide(infer.Trace_ELBO)
     for rows in (1, 5):
@@ -395,6 +407,33 @@ def test_a_model_is_probed_once_and_without_a_trace_on_the_random_stream():
     assert runs[None, 2] > runs["exact", 2]
     assert runs[None, 6] - runs[None, 2] == 4
     assert len(ends) == 2
+
+
+def test_a_particle_filter_is_guarded_and_its_state_left_alone():
+    class Filtered:
+        def __init__(self, is_related):
+            self.is_related, self.time = is_related, 0
+
+        def init(self, state):
+            if self.is_related is not None:
+                state["total"] = torch.zeros(4)
+
+        def step(self, state, data):
+            self.time += 1
+            z = pyro.sample("z", COIN)
+            if self.is_related is not None:
+                state["total"] = state["total"] + 1
+                pyro.sample("spins", Ising(GRID, 0.4 * z[..., None] if self.is_related else 0.1), obs=data)
+
+    def run(model):
+        particle_filter = infer.SMCFilter(model, Filtered(None), 4, max_plate_nesting=0)
+        particle_filter.init()
+        particle_filter.step(coins(9))
+        return model.time, particle_filter.state["total"].tolist()
+
+    assert run(Filtered(False)) == (1, [1, 1, 1, 1])
+    with pytest.raises(ValueError, match=COMPETES):
+        run(Filtered(True))
 
 
 def test_a_model_that_reads_the_next_batch_is_let_through():

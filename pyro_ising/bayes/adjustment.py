@@ -132,8 +132,8 @@ def sandwich_moments(
 
     if not weights.dim() and topology.num_terms + topology.num_nodes <= min(4 * directions, DENSE_LIMIT):
         # Nearly every term has a latent of its own, so each node's few terms are cheaper than all the directions.
-        data = read_dataset(spins, topology)
-        pseudo = PseudoLikelihood(Design.of(data, tied=False, field=True), data)
+        table = read_dataset(spins, topology)
+        pseudo = PseudoLikelihood(Design.of(table, tied=False, field=True), table)
         theta, flat = torch.cat(mode)[None], torch.cat(basis)
         curvature, covariance = pseudo.curvature(theta)[0], score_covariance(pseudo, theta)
         return weights * flat.T @ curvature @ flat, weights * flat.T @ covariance @ flat

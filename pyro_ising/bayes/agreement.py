@@ -62,7 +62,7 @@ def find_disagreement(ising: Ising, adjustment: Adjustment, data: Tensor, weight
         for centre, part, directions in zip(adjustment.centre, mode, basis, strict=True)
     )
     draws = ising.expand(weights.shape).sample((math.ceil(_DRAWS / shares.numel()),)).double()
-    gaps = (shares @ measure(draws).detach() - mean).abs() - (pull @ response).abs()
+    gaps = (shares @ measure(draws).detach() - mean).abs() - (torch.as_tensor(pull) @ response).abs()
     is_wide = (gaps > max(0.2, 3 / math.sqrt(rows)) * spread) & (spread > _LEAST_SPREAD)
     if not is_wide.any():
         return None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pyro import poutine
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median, init_to_sample
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 from torch.distributions import biject_to
@@ -28,12 +29,12 @@ def starting_trace(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return poutine.trace(InitMessenger(_starting_value)(model)).get_trace(*args, **kwargs)
 
 
-def _starting_value(site: Any) -> Tensor:
+def _starting_value(site: Any, strategy: Callable[[Any], Tensor] = init_to_median) -> Tensor:
     if (view := view_at(site)) is not None and not view.ising.has_enumerate_support:
         raise ValueError(f"The Ising site {site['name']!r} is latent, and can't be summed out. {LATENT_CHOICES}")
     value: Tensor
     try:
-        value = site["fn"].sample() if is_discrete(site) else init_to_median(site)
+        value = init_to_sample(site) if is_discrete(site) else strategy(site)
     except NotImplementedError:  # an improper prior
         transform = biject_to(site["fn"].support)
         value = transform(torch.zeros(transform.inverse_shape(site["fn"].shape())))
@@ -63,8 +64,9 @@ class Latents:
     """
 
     def __init__(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Pyro would count the plates on a draw from the priors, which may be improper.
-        sites = starting_trace(model, args, kwargs).nodes.values()
+        # Pyro would count the plates in the same way, but fails on an improper prior.
+        drawn = InitMessenger(partial(_starting_value, strategy=init_to_sample))(model)
+        sites: Any = poutine.trace(drawn).get_trace(*args, **kwargs).nodes.values()
         dims = [frame.dim for site in sites for frame in site.get("cond_indep_stack", ()) if frame.vectorized]
         with torch.enable_grad():
             self._like, self._potential, self._transforms, _ = initialize_model(

@@ -52,7 +52,7 @@ def _sets(ising: Any, data: Tensor, chains: int) -> int:
 def score_under_mcmc(ising: Any, value: Tensor, callers: Callers) -> Tensor:
     """The exact likelihood where that is cheap, and otherwise the calibrated pseudo-likelihood."""
     if callers.is_prototype:
-        return ising.log_weight(torch.ones_like(value))  # type: ignore[no-any-return]
+        return torch.zeros((), dtype=ising.field.dtype, device=ising.field.device)
     if is_cheaply_exact(ising, value):
         coupling, field = ising.unexpanded_parameters
         return observed_log_likelihood(ising.topology.hypergraph, coupling, field, value)

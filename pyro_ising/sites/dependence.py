@@ -232,9 +232,9 @@ def _per_row(values: Tensor, rows: torch.Size) -> Tensor:
 
 def _row_counts(record: Record, latent: Any) -> Tensor:
     """How many rows each row of the data stands for. A scale below that of the subsampling only tempers them."""
-    site = record.view.site
-    weights = record.weights.detach().float()
-    counts = weights.clamp(min=subsampling(site)) * (weights > 0) / subsampling(latent)
+    site, weights = record.view.site, record.weights.detach().float()
+    values_per_value = max(float(torch.as_tensor(latent["scale"]).detach().max()), subsampling(latent))
+    counts = weights.clamp(min=subsampling(site)) * (weights > 0) / values_per_value
     return _per_row(counts, site["value"].shape[:-1])
 
 

@@ -110,6 +110,8 @@ class Probe(Messenger):
             msg["value"] = self._provenance.labelled(msg["value"], msg["name"])
             self.latents[msg["name"]] = msg
         for position, view in enumerate(views_at(msg)):
+            if any(mask is False for mask in view.masks):
+                continue  # it is recorded, but not scored
             parents = self._provenance.of(view.ising.unexpanded_parameters, weights := view.weights)
             self.records[msg["name"], position] = Record(view, weights, parents, self._provenance.of(msg["value"]))
 

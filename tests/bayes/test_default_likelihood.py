@@ -213,6 +213,30 @@ def test_a_small_mixture_is_scored_exactly(has_holes):
         assert_close(potential_at(potential_of(mixture, data, None, True)), expected)
 
 
+def test_a_hidden_markov_model_is_exact_or_refused():
+    def hmm(data, likelihood=None):
+        couplings = torch.stack([pyro.sample("coupling", PRIOR), pyro.sample("field", PRIOR)])[:, None]
+        states = Ising(Topology.complete(data.shape[-1]), couplings, likelihood=likelihood)
+        pyro.sample("spins", dist.DiscreteHMM(torch.zeros(2), 3 * torch.eye(2), states), obs=data)
+
+    data = draws(SMALL, 20)
+    assert_close(potential_at(potential_of(hmm, data)), potential_at(potential_of(hmm, data, "exact")))
+    for arguments in [(data, "pseudo"), (draws(WIDE, 20),)]:
+        with pytest.raises(ValueError, match=r'DiscreteHMM.*likelihood="exact"'):
+            potential_of(hmm, *arguments)
+
+
+def test_improper_priors_and_double_data_are_calibrated():
+    def flat(data):
+        prior = dist.ImproperUniform(dist.constraints.real, (), ())
+        plain(Ising(WIDE, pyro.sample("coupling", prior)[..., None], pyro.sample("field", prior)[..., None]), data)
+
+    data, start = draws(WIDE).double(), {"coupling": torch.tensor(0.0), "field": torch.tensor(0.0)}
+    strategy = infer.autoguide.init_to_value(values=start)
+    kernel = infer.NUTS(flat, max_plate_nesting=1, init_strategy=strategy, max_tree_depth=1)
+    infer.MCMC(kernel, 1, 1, disable_progbar=True).run(data)
+
+
 def as_factor(ising, data):
     pyro.factor("spins", ising.log_prob(data).sum())
 
