@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -21,6 +22,9 @@ from pyro_ising.validation import checked_spins, require_width
 
 Likelihood: TypeAlias = Literal["pseudo", "exact", "unnormalized", "estimated"]
 LIKELIHOODS: tuple[Likelihood, ...] = get_args(Likelihood)
+
+# Weighing a state costs about as much for this many parameters as elimination does for a table entry.
+_PARAMETERS_PER_ENTRY = 16
 
 
 def log_likelihood(
@@ -60,17 +64,37 @@ def log_likelihood(
 def observed_log_likelihood(graph: Hypergraph, coupling: Tensor, field: Tensor, data: Tensor) -> Tensor:
     """The exact likelihood of the spins that aren't NaN."""
     require_width("value", data, graph.num_nodes)
-    unobserved = data.isnan()
-    with ignore_jit_warnings():
-        is_complete = not unobserved.any()
+
+    def score(field: Tensor, spins: Tensor) -> Tensor:
+        spins = checked_spins("value", spins, graph.num_nodes, field.dtype)
+        return log_likelihood("exact", graph, coupling, field, spins)
+
+    unobserved, most = data.isnan(), most_missing(data)
+    if not most:
+        return score(field, data)
+    if cost_of_a_row(graph, most) < 1:
+        # Every completion, on a new first axis. A row with fewer missing cells gets each of its own several times.
+        states = torch.arange(2**most, device=data.device).view(-1, *[1] * max(coupling.dim(), field.dim(), data.dim()))
+        bits = states.bitwise_right_shift((unobserved.cumsum(-1) - 1).clamp(min=0)).remainder(2)
+        scores = score(field, torch.where(unobserved, 2 * bits - 1, data))
+        return scores.logsumexp(0) - (most - unobserved.sum(-1)).to(scores) * math.log(2)
     # p(observed) = p(row) / p(row | observed), however the row is completed.
-    completed = data if is_complete else torch.where(unobserved, torch.where(field < 0, -1, 1), data)
-    completed = checked_spins("value", completed, graph.num_nodes, field.dtype)
-    joint = log_likelihood("exact", graph, coupling, field, completed)
-    if is_complete:
-        return joint
-    clamped = torch.where(unobserved, field, data * torch.inf)
-    return joint - log_likelihood("exact", graph, coupling, clamped, completed)
+    completed = torch.where(unobserved, torch.where(field < 0, -1, 1), data)
+    return score(field, completed) - score(torch.where(unobserved, field, data * torch.inf), completed)
+
+
+def most_missing(data: Tensor) -> int:
+    """The largest number of NaN in a row."""
+    with ignore_jit_warnings():
+        unobserved = data.isnan()
+        return int(unobserved.sum(-1).max()) if unobserved.any() else 0
+
+
+def cost_of_a_row(graph: Hypergraph, missing: int) -> float:
+    """Of summing that many cells out, as a share of one log Z. At 1, a log Z with the others clamped is quicker."""
+    entries = 2**missing * (graph.num_nodes + graph.num_terms) // _PARAMETERS_PER_ENTRY
+    whole = exact.require_plan(graph).entries
+    return float(min(entries, whole) / whole)
 
 
 def _violation(excess: Tensor, spins: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pyro import infer
 from torch.testing import assert_close
 
 from pyro_ising import Ising, Persistent, Topology
+from pyro_ising.likelihoods import observed_log_likelihood
 from tests import reference
 from tests.reference import assert_mean, frustrated, law, states
 
@@ -26,6 +27,19 @@ def test_exact_is_normalised():
     ising = frustrated(likelihood="exact")
     assert_close(ising.enumerate_support(), states(6))
     assert_close(ising.log_prob(states(6)).exp(), law(ising))
+
+
+@pytest.mark.parametrize("missing", [2, 6], ids=["by completions", "by clamping"])
+def test_missing_cells_are_summed_out(missing):
+    ising = frustrated()
+    data = ising.sample((7,))
+    for row in range(1, 7):
+        data[row, torch.randperm(6)[: min(row, missing)]] = torch.nan
+    fields = torch.stack([ising.field, -ising.field])
+    scores = observed_log_likelihood(ising.topology.hypergraph, ising.coupling, fields[:, None], data)
+    agrees = (data.nan_to_num()[:, None] * states(6) >= 0).all(-1).double()
+    expected = [(agrees @ law(Ising(ising.topology, ising.coupling, field))).log() for field in fields]
+    assert_close(scores, torch.stack(expected))
 
 
 def test_only_a_small_exact_model_offers_enumeration():

@@ -14,10 +14,10 @@ from pyro_ising.exact.ordering import MAX_NODES, MAX_WIDTH, Step, elimination_st
 from pyro_ising.hypergraph import Hypergraph, Indices, cached_on_graph
 
 MAX_ENTRIES = 2**33
+CHEAP_NANOSECONDS = 2e6
 
 # Tables over this many nodes cost less to compute than to dispatch.
 _SMALL_TABLE = 10
-_CHEAP_NANOSECONDS = 2e6
 # Planning a larger model would take longer than it could save.
 _MOST_CHEAP_NODES = 200
 
@@ -118,7 +118,7 @@ def require_plan(graph: Hypergraph) -> Plan:
     return plan
 
 
-def is_cheap(graph: Hypergraph, sets: int, nanoseconds: float = _CHEAP_NANOSECONDS) -> bool:
+def is_cheap(graph: Hypergraph, sets: int, nanoseconds: float = CHEAP_NANOSECONDS) -> bool:
     """Whether log Z for this many parameter sets is quick enough for every step of a Markov chain."""
     plan = find_plan(graph) if graph.num_nodes <= _MOST_CHEAP_NODES else None
     return plan is not None and plan.nanoseconds(sets, 0) <= nanoseconds

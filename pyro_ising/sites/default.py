@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from pyro_ising.exact.plan import is_cheap
-from pyro_ising.likelihoods import observed_log_likelihood
+from pyro_ising.exact.plan import CHEAP_NANOSECONDS, is_cheap
+from pyro_ising.likelihoods import cost_of_a_row, most_missing, observed_log_likelihood
 from pyro_ising.sites.callers import Callers, Program
 from pyro_ising.sites.probe import aside
 from pyro_ising.sites.views import base_of
-from pyro_ising.validation import broadcast_batches, holds, shape_of
+from pyro_ising.validation import broadcast_batches, shape_of
 
 # Given a site's name, its distribution and its data, the score.
 Scorer = Callable[[str, Any, Tensor], Tensor]
@@ -33,20 +33,23 @@ def calibrates(calibrator: Callable[[Program], Scorer]) -> Callable[[Program], S
 
 
 def is_cheaply_exact(ising: Any, data: Tensor) -> bool:
-    return is_cheap(ising.topology.hypergraph, _sets(ising, data, _CHAINS))
+    return _is_exact_within(ising, data, _CHAINS, CHEAP_NANOSECONDS)
 
 
 def is_affordably_exact(ising: Any, data: Tensor) -> bool:
     """Whether a run on the exact likelihood would end, where nothing else is right."""
-    return is_cheap(ising.topology.hypergraph, _sets(ising, data, 1), _AFFORDABLE_NANOSECONDS)
+    return _is_exact_within(ising, data, 1, _AFFORDABLE_NANOSECONDS)
 
 
-def _sets(ising: Any, data: Tensor, chains: int) -> int:
-    shapes = [shape_of(part)[:-1] for part in ising.unexpanded_parameters]
-    sets = math.prod(broadcast_batches(coupling=shapes[0], field=shapes[1]))
-    # With missing cells each row has a log Z of its own, with its observed spins clamped.
-    rows = math.prod(shape_of(data)[:-1]) if holds(~data.isnan()) is False else 0
-    return (chains + rows) * sets
+def _is_exact_within(ising: Any, data: Tensor, chains: int, nanoseconds: float) -> bool:
+    graph, (coupling, field) = ising.topology.hypergraph, (shape_of(part)[:-1] for part in ising.unexpanded_parameters)
+    sets = math.prod(broadcast_batches(coupling=coupling, field=field))
+    if not is_cheap(graph, chains * sets, nanoseconds):
+        return False
+    if not (missing := most_missing(data)):
+        return True
+    rows = math.prod(broadcast_batches(coupling=coupling, field=field, value=shape_of(data)[:-1]))
+    return is_cheap(graph, chains * sets + round(rows * cost_of_a_row(graph, missing)), nanoseconds)
 
 
 def score_under_mcmc(ising: Any, value: Tensor, callers: Callers) -> Tensor:
