@@ -24,7 +24,7 @@ from pyro_ising.sites.callers import Program
 from pyro_ising.sites.default import Scorer, calibrates, is_affordably_exact, is_cheaply_exact, refuse_calibration
 from pyro_ising.sites.dependence import Chosen, Dependence
 from pyro_ising.sites.guards import refuse_dependence, refuse_estimated
-from pyro_ising.sites.probe import Record, is_discrete, is_latent
+from pyro_ising.sites.probe import Record
 from pyro_ising.sites.views import View, base_of, subsampling, view_at, with_base
 from pyro_ising.validation import holds, shape_of
 
@@ -149,7 +149,9 @@ def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
     if not views:
         refuse_strays(calibrated, trace)
         return calibrated
-    _require_within_limits(trace, views)
+    for name, view in views.items():
+        if subsampling(view.site) > 1:
+            refuse_calibration(f"It needs all the rows at {name!r}, but its plate is subsampled.")
 
     def impute_at(point: Tensor) -> dict[str, View]:
         nodes = poutine.trace(poutine.condition(model, latents.constrained(point))).get_trace(*args, **kwargs).nodes
@@ -169,7 +171,7 @@ def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
         ising, data, weights = view.ising, view.site["value"], view.weights.detach()
         shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
         weights = weights.double().expand(shape)
-        jacobian = tuple(_jacobian(part, mode) for part in padded_parameters(ising, len(shape)))
+        jacobian = _jacobian(name, padded_parameters(ising, len(shape)), mode)
         scored = calibrated.completions.get(name, data.expand(1, *shape, -1))
         adjustment = Adjustment.at(ising, jacobian, data, scored, weights)
         calibrated.sites[name] = data.detach().clone(), adjustment
@@ -206,7 +208,7 @@ def _sites_to_mend(program: Program, trace: Any, by_default: bool) -> tuple[dict
         elif ising.likelihood == "pseudo":
             views[name] = view
         elif ising.likelihood == "exact" and data.isnan().any():
-            # Summing the missing cells out takes a log Z for each row, so it is kept for where scores compete.
+            # Summing the missing cells out can take a log Z for each row, so it is kept for where scores compete.
             if dependence.discrete_parent(at := _at(name)) or dependence.local_parent(at):
                 exact.add(name)
             else:
@@ -223,24 +225,25 @@ def _at(name: str) -> Chosen:
     return lambda record: record.view.site["name"] == name
 
 
-def _require_within_limits(trace: Any, views: Mapping[str, View]) -> None:
-    latents = sum(site["value"].numel() for site in trace.nodes.values() if is_latent(site) and not is_discrete(site))
-    for name, view in views.items():
-        if subsampling(view.site) > 1:
-            refuse_calibration(f"It needs all the rows at {name!r}, but its plate is subsampled.")
-        parameters = sum(part.numel() for part in view.ising.unexpanded_parameters)
-        if latents > MAX_LATENTS or latents * parameters > MAX_JACOBIAN_ENTRIES:
+def _jacobian(name: str, parameters: tuple[Tensor, ...], latents: Tensor) -> tuple[Tensor, ...]:
+    """For each parameter `(*shape, columns)`, with a column for each latent that moves any of them.
+
+    A column is the derivative of a backward pass in its input.
+    """
+    flat = torch.cat([part.flatten() for part in parameters])
+    columns = flat.new_zeros(len(flat), 0)
+    if flat.requires_grad:
+        probe = torch.rand(len(flat), generator=torch.Generator().manual_seed(0), device="cpu").to(flat)
+        (pulled,) = torch.autograd.grad(
+            flat, latents, probe.requires_grad_(), create_graph=True, materialize_grads=True
+        )
+        moving = pulled[pulled != 0]
+        if len(moving) > MAX_LATENTS or len(moving) * len(flat) > MAX_JACOBIAN_ENTRIES:
             refuse_calibration(
-                f"It is limited to {MAX_LATENTS:,} latents, and {MAX_JACOBIAN_ENTRIES:,} for their number times "
-                f"that of a site's parameters. {name!r} has {parameters:,} parameters and {latents:,} latents."
+                f"It is limited to {MAX_LATENTS:,} latents above a site, and {MAX_JACOBIAN_ENTRIES:,} for their number "
+                f"times that of its parameters. {name!r} has {len(flat):,} parameters and {len(moving):,} latents."
             )
-
-
-def _jacobian(output: Tensor, latents: Tensor) -> Tensor:
-    """`(*output.shape, latents)`, a column at a time, as the derivative of a backward pass in its input."""
-    if not output.requires_grad:
-        return output.new_zeros(*output.shape, len(latents))
-    probe = torch.zeros_like(output, requires_grad=True)
-    (pulled,) = torch.autograd.grad(output, latents, probe, create_graph=True, materialize_grads=True)
-    columns = [torch.autograd.grad(entry, probe, retain_graph=True, materialize_grads=True)[0] for entry in pulled]
-    return torch.stack(columns, -1)
+        if len(moving):
+            columns = torch.stack([torch.autograd.grad(entry, probe, retain_graph=True)[0] for entry in moving], -1)
+    pieces = zip(columns.split([part.numel() for part in parameters]), parameters, strict=True)
+    return tuple(piece.view(*part.shape, columns.shape[1]) for piece, part in pieces)

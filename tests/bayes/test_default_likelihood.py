@@ -237,6 +237,18 @@ def test_improper_priors_and_double_data_are_calibrated():
     infer.MCMC(kernel, 1, 1, disable_progbar=True).run(data)
 
 
+def test_unrelated_latents_do_not_count_towards_the_limit(monkeypatch):
+    def beside_many(data):
+        pyro.sample("unrelated", PRIOR.expand([50]).to_event(1))
+        model(data)
+
+    monkeypatch.setattr(calibration, "MAX_LATENTS", 2)
+    potential_of(beside_many, draws(WIDE))
+    monkeypatch.setattr(calibration, "MAX_LATENTS", 1)
+    with pytest.raises(ValueError, match=r'2 latents.*"exact".*Exchange.*"pseudo"'):
+        potential_of(beside_many, draws(WIDE))
+
+
 def as_factor(ising, data):
     pyro.factor("spins", ising.log_prob(data).sum())
 
