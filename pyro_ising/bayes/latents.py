@@ -3,26 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pyro.infer.autoguide.initialization import init_to_median
+from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median, init_to_sample
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
+from torch.distributions import biject_to
 
-from pyro_ising.distribution import Ising
+from pyro_ising.sites.probe import is_discrete, is_latent
+from pyro_ising.sites.support import LATENT_CHOICES
+from pyro_ising.sites.views import view_at
 
 Model = Callable[..., Any]
 
+# The key by which a site's `infer` says that calibrate has put a stand-in there.
+IS_CALIBRATED = "ising_is_calibrated"
 
-def ising_at(site: Any) -> Ising | None:
-    """The Ising distribution at a sample site, under any wrappers."""
-    distribution = site["fn"]
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
-    return distribution if isinstance(distribution, Ising) else None
+
+def starting_trace(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return poutine.trace(InitMessenger(_starting_value)(model)).get_trace(*args, **kwargs)
+
+
+def _starting_value(site: Any, strategy: Callable[[Any], Tensor] = init_to_median) -> Tensor:
+    if (view := view_at(site)) is not None and not view.ising.has_enumerate_support:
+        raise ValueError(f"The Ising site {site['name']!r} is latent, and can't be summed out. {LATENT_CHOICES}")
+    value: Tensor
+    try:
+        value = init_to_sample(site) if is_discrete(site) else strategy(site)
+    except NotImplementedError:  # an improper prior
+        transform = biject_to(site["fn"].support)
+        value = transform(torch.zeros(transform.inverse_shape(site["fn"].shape())))
+    return value
+
+
+def refuse_strays(model: Model, trace: Any) -> None:
+    """Take the density's gradient at this trace, which raises if it passes through a score outside any Ising site.
+
+    `Latents` does as much, but needs a model that NUTS could run.
+    """
+    latents = {name: site for name, site in trace.nodes.items() if is_latent(site)}
+    values = {name: site["value"].detach().requires_grad_(not is_discrete(site)) for name, site in latents.items()}
+    inputs = trace.nodes["_INPUT"]
+    scored: Any = poutine.trace(poutine.condition(model, values)).get_trace(*inputs["args"], **inputs["kwargs"])
+    density = torch.as_tensor(scored.log_prob_sum())
+    leaves = [*values.values(), *(scored.nodes[name]["value"] for name in scored.param_nodes)]
+    if density.requires_grad and (tracked := [leaf for leaf in leaves if leaf.requires_grad]):
+        torch.autograd.grad(density, tracked, allow_unused=True)
 
 
 class Latents:
@@ -33,9 +64,13 @@ class Latents:
     """
 
     def __init__(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Pyro would count the plates in the same way, but fails on an improper prior.
+        drawn = InitMessenger(partial(_starting_value, strategy=init_to_sample))(model)
+        sites: Any = poutine.trace(drawn).get_trace(*args, **kwargs).nodes.values()
+        dims = [frame.dim for site in sites for frame in site.get("cond_indep_stack", ()) if frame.vectorized]
         with torch.enable_grad():
             self._like, self._potential, self._transforms, _ = initialize_model(
-                model, args, kwargs, init_strategy=init_to_median
+                model, args, kwargs, max_plate_nesting=-min(dims, default=0), init_strategy=_starting_value
             )
         if not self._like:
             raise ValueError("The model has no continuous latent sites, so there is no posterior to find.")
