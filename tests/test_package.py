@@ -24,6 +24,7 @@ LAYERS = [
         "parameters",
         "polynomial",
         "progress",
+        "seeding",
         "spins",
         "topology",
         "validation",

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from pyro_ising.bayes.adjustment import Adjustment, padded_parameters, sandwich_moments
 from pyro_ising.distribution import Ising
+from pyro_ising.learning.resemblance import LEAST_UNTIED_ROWS, principal_axes, tolerance_for
 from pyro_ising.polynomial import evaluate
 
-_LEAST_ROWS = 10
 _DRAWS = 2000  # whose means are good to a ninth of the least tolerance
 _GROSS_GAP = 2
 _STANDARD_ERRORS = 4
@@ -40,7 +40,7 @@ def find_disagreement(ising: Ising, adjustment: Adjustment, data: Tensor, weight
     """For a site at its mode, with complete `data`. `weights` has the site's whole batch shape."""
     shares = weights / weights.sum()
     rows = float(1 / shares.square().sum())
-    if not (rows >= _LEAST_ROWS and len(adjustment.stretch)):
+    if not (rows >= LEAST_UNTIED_ROWS and len(adjustment.stretch)):
         return None
     mode = tuple(part.detach().double() for part in padded_parameters(ising, weights.dim()))
     basis, data = tuple(part.double() for part in adjustment.basis), data.double().expand(*weights.shape, -1)
@@ -63,7 +63,7 @@ def find_disagreement(ising: Ising, adjustment: Adjustment, data: Tensor, weight
     )
     draws = ising.expand(weights.shape).sample((math.ceil(_DRAWS / shares.numel()),)).double()
     gaps = (shares @ measure(draws).detach() - mean).abs() - (torch.as_tensor(pull) @ response).abs()
-    is_wide = (gaps > max(0.2, 3 / math.sqrt(rows)) * spread) & (spread > _LEAST_SPREAD)
+    is_wide = (gaps > tolerance_for(rows) * spread) & (spread > _LEAST_SPREAD)
     if not is_wide.any():
         return None
     size = float((gaps / spread)[is_wide].max())
@@ -80,8 +80,7 @@ def find_disagreement(ising: Ising, adjustment: Adjustment, data: Tensor, weight
 
 def _summaries(coupling: Tensor, basis: tuple[Tensor, ...], data: Tensor, shares: Tensor) -> Tensor:
     """The couplings' log weight, the sum and three principal scores, projected on the basis: `(directions, 5)`."""
-    rows, shares = data.flatten(0, -2), shares.flatten()
-    axes = torch.svd_lowrank((rows - shares @ rows) * shares.sqrt()[:, None], min(8, *rows.shape), niter=4)[2][:, :3]
+    axes = principal_axes(data.flatten(0, -2), shares.flatten())
     linear = torch.cat([torch.ones_like(axes[:, :1]), axes], 1)
     weight = coupling.flatten() @ basis[0].flatten(0, -2)
     by_node = basis[1].reshape(-1, *basis[1].shape[-2:]).sum(0)

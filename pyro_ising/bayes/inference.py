@@ -19,7 +19,7 @@ from pyro_ising.bayes.mixtures import Spikes, mixture_of
 from pyro_ising.bayes.result import Posterior
 from pyro_ising.bayes.starting import Start
 from pyro_ising.bayes.variational import precision_entries
-from pyro_ising.hypergraph import Hypergraph
+from pyro_ising.exact.plan import is_cheap
 from pyro_ising.learning.boltzmann import is_affordable
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
@@ -40,8 +40,7 @@ Method: TypeAlias = Literal["auto", "exact", "calibrated", "exchange", "variatio
 MAX_PARAMETERS = 4096
 MAX_PRECISION_ENTRIES = 100_000_000
 
-_CHEAP_NANOSECONDS = 2e6  # for one exact log Z of all the chains
-_BEARABLE_NANOSECONDS = 4e7  # the same, where the pseudo-likelihood has failed
+_BEARABLE_NANOSECONDS = 4e7  # for one exact log Z of all the chains, where the pseudo-likelihood has failed
 _HOPELESS_GAP = 1.0  # of the pilot's model, past which the chains on the pseudo-likelihood aren't run
 _MANY_PARAMETERS = 500  # from here on a chain costs more than the calls that chains share
 _LEAST_RECORDS = 125
@@ -199,12 +198,7 @@ def _choose(method: Method, design: Design, chains: int) -> str:
         exact.require_plan(design.graph)
     if method != "auto":
         return method
-    return "exact" if _is_cheap(design.graph, chains * len(design.features)) else "calibrated"
-
-
-def _is_cheap(graph: Hypergraph, sets: int) -> bool:
-    plan = exact.find_plan(graph) if graph.num_nodes <= 200 else None
-    return plan is not None and plan.nanoseconds(sets, 0) <= _CHEAP_NANOSECONDS
+    return "exact" if is_cheap(design.graph, chains * len(design.features)) else "calibrated"
 
 
 def _run(chains: Chains, length: int, most_thinning: int) -> tuple[Tensor, Diagnostics]:

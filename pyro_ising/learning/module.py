@@ -155,7 +155,9 @@ class IsingModule(nn.Module):
         # Each node regresses on its own field, in units that don't depend on how far the network has trained.
         shifts = by_row - by_row[:1]
         covariates = (shifts / shifts.std(0)).nan_to_num() if shifts.any() else None
-        chosen = decimate(spins.flatten(end_dim=-2), model.topology, covariates=covariates).model.topology
+        chosen = decimate(
+            spins.flatten(end_dim=-2), model.topology, covariates=covariates, method="pseudo"
+        ).model.topology
         positions = torch.from_numpy(model.topology.hypergraph.positions_of(chosen.hypergraph))
         return self._keep(torch.isin(torch.arange(model.topology.num_terms), positions))
 

@@ -29,8 +29,9 @@ _SUMMARIES = (
     "first principal score",
     "second principal score",
     "third principal score",
+    *["products of the principal scores"] * 6,
 )
-_LEAST_UNTIED_ROWS = 10
+LEAST_UNTIED_ROWS = 10
 _MOST_ROWS = 8192  # whose means are good to 0.011 standard deviations
 _ERRORS_PER_TOLERANCE = 4.5  # sets the number of draws in a first look
 _SAMPLER = Hasty(effort=0.25)
@@ -58,11 +59,16 @@ class Gap(NamedTuple):
 
 
 class Summaries:
-    """Up to five numbers for each state, standardised on some weighted rows `(rows, nodes)`."""
+    """Up to five numbers for each state, standardised on some weighted rows `(rows, nodes)`.
 
-    def __init__(self, model: Parameters, spins: Tensor, weights: Tensor) -> None:
+    Maximum likelihood matches the means of all five. `with_products` adds what it can miss if terms are few.
+    """
+
+    def __init__(self, model: Parameters, spins: Tensor, weights: Tensor, with_products: bool = False) -> None:
         self._model, shares = model.to(torch.float32), weights / weights.sum()
-        axes = _principal_axes(spins.float(), shares.float())
+        self._centre = shares.float() @ spins.float()
+        self._with_products = with_products
+        axes = principal_axes(spins.float(), shares.float())
         self._directions = torch.cat([torch.ones_like(axes[:, :1]), axes], 1)
         values = self._raw(spins)
         self._mean = shares @ values
@@ -74,25 +80,33 @@ class Summaries:
         return (self._raw(spins) - self._mean) / self._sd
 
     def _raw(self, spins: Tensor) -> Tensor:
-        scores = (spins.float() @ self._directions).double()
+        scores = (spins.float() @ self._directions - self._centre @ self._directions).double()
+        if self._with_products:
+            first, second = 1 + torch.triu_indices(scores.shape[1] - 1, scores.shape[1] - 1)
+            scores = torch.cat([scores, scores[:, first] * scores[:, second]], 1)
         shared = self._model._replace(field=self._model.field[:1])
         return torch.cat([scores[:, :1], kernels.interaction(shared, spins.char()[None]).T, scores[:, 1:]], 1)
 
 
-def measure_gap(design: Design, data: Dataset, theta: Tensor) -> Gap | None:
+def measure_gap(design: Design, data: Dataset, theta: Tensor, with_products: bool = False) -> Gap | None:
     """For one data set, the same in every call. None if the rows are too few to compare with, as for one network."""
     size = float(data.size)
-    if size < (LEAST_ROWS if design.tied else _LEAST_UNTIED_ROWS) or not design.graph.num_terms:
+    if size < (LEAST_ROWS if design.tied else LEAST_UNTIED_ROWS) or not design.graph.num_terms:
         return None
-    tolerance = max(0.2, 3 / math.sqrt(size))
+    tolerance = tolerance_for(size)
     with private_seed():
         rows = _some_rows(data.to("cpu"))
         model = design.to("cpu").with_covariates(rows).model(theta[0].cpu())
         try:
-            gaps = _mean_gaps(model, rows, tolerance)
+            gaps = _mean_gaps(model, rows, tolerance, with_products)
         except MixingError:
             return Gap(math.inf, tolerance, "")
     return Gap(float(gaps.max()), tolerance, _SUMMARIES[int(gaps.argmax())])
+
+
+def tolerance_for(rows: float) -> float:
+    """The widest gap that passes, in the data's standard deviations."""
+    return max(0.2, 3 / math.sqrt(rows))
 
 
 def draw_in_equilibrium(model: Parameters, count: int) -> Tensor:
@@ -118,9 +132,9 @@ def _some_rows(data: Dataset) -> Dataset:
     return replace(rows, weights=(data.size / count).expand(1, count))
 
 
-def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float) -> Tensor:
+def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float, with_products: bool) -> Tensor:
     spins = draw_missing(model, rows.spins[0], 1)[:, 0] if rows.is_incomplete else rows.spins[0]
-    summaries = Summaries(model, spins, rows.weights[0])
+    summaries = Summaries(model, spins, rows.weights[0], with_products)
     count = math.ceil((_ERRORS_PER_TOLERANCE / tolerance) ** 2)
     for draws in (count, 4 * count):
         like_rows = model.select_sets(stratified_indices(rows.weights[0], draws))
@@ -131,10 +145,10 @@ def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float) -> Tensor:
     return gaps
 
 
-def _principal_axes(spins: Tensor, shares: Tensor) -> Tensor:
+def principal_axes(spins: Tensor, shares: Tensor) -> Tensor:
     """The first three, `(nodes, 3)`, by subspace iteration, which is linear in the table's size."""
     centred = (spins - shares @ spins) * shares.sqrt()[:, None]
-    axes = torch.randn(spins.shape[1], min(8, spins.shape[1]), generator=generator(), dtype=spins.dtype)
+    axes = torch.randn(spins.shape[1], min(8, spins.shape[1]), generator=generator(), device="cpu").to(spins)
     for _ in range(4):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     scores = centred @ axes

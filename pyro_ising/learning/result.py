@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sized
 from functools import cached_property, partial
@@ -203,7 +204,12 @@ class Fit(Displayed):
         for position, method in enumerate(self._methods):
             if method != "pseudo" or not self.finishes:
                 one = slice(position, position + 1)
-                gap = measure_gap(self.design, self.data.select(one), self.estimate.theta[one])
+                gap = measure_gap(
+                    self.design,
+                    self.data.select(one),
+                    self.estimate.theta[one],
+                    with_products=method in ("exact", "sampled"),
+                )
                 wide += [gap] if gap and gap.is_too_wide else []
         if wide:
             notes.append(f"{self._how_many(wide)}the model doesn't reproduce the data: {wide[0]}. {self._remedy}")
@@ -212,9 +218,11 @@ class Fit(Displayed):
     @property
     def _remedy(self) -> str:
         if {"exact", "sampled"} & set(self._methods):
-            if self.design.per_node and self.design.has_intercept:
-                return "The rows are too few for so many terms. Choose fewer, as decimate does."
-            return "No values of these parameters can. The data need a field for each node."
+            if not (self.design.per_node and self.design.has_intercept):
+                return "No values of these parameters can. The data need a field for each node."
+            if self.design.graph.num_terms < math.comb(self.design.graph.num_nodes, 2):
+                return "These terms are too few to carry that dependence. To simulate, fit all the pairs."
+            return "The rows are too few for so many terms. Choose fewer, as decimate does."
         given = {
             "tied=True": self.design.tied,
             "field=False": not self.recipe.field,

@@ -172,6 +172,13 @@ def test_each_kind_of_vote_keeps_its_share():
     assert_close(shares, shares_of_kinds(votes, party), atol=0.03, rtol=0)
 
 
+def test_terms_that_cannot_carry_the_dependence_are_noted():
+    votes, party = two_parties(nodes=12)
+    within = Topology(12, [(u, v) for u, v in Topology.complete(12).terms if party[u] == party[v]])
+    assert "too few to carry that dependence" in repr(fit(votes, within, method="exact"))
+    assert fit(votes, method="exact").notes == ()
+
+
 @pytest.mark.parametrize("estimator", [lasso, partial(fit, method="mean_field")], ids=["lasso", "mean field"])
 def test_other_estimators_give_the_call_that_mends_them(estimator, failing):
     data, weights = pd.DataFrame(failing.numpy()).replace({1: "a", -1: "b"}), np.full(4000, 2)
@@ -240,7 +247,7 @@ def test_a_model_too_large_to_sample_for_is_kept_and_flagged(failing, beyond_exa
 @pytest.mark.parametrize("prior", [priors.Normal(), priors.SpikeAndSlab()], ids=["normal", "spike and slab"])
 def test_a_failing_posterior_is_on_the_true_likelihood(prior, failing, monkeypatch):
     exact = posterior(failing, prior=prior, method="exact")
-    monkeypatch.setattr(inference, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(inference, "is_cheap", lambda *_: False)
     assert "doesn't reproduce" in repr(posterior(failing, prior=prior, method="calibrated"))
     for method, bearable in (("exact", math.inf), ("laplace", 0)):
         monkeypatch.setattr(inference, "_BEARABLE_NANOSECONDS", bearable)
