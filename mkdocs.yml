@@ -11,12 +11,12 @@ nav:
   - Training loops: training.md
   - Pictures: plots.md
   - Conversions: interop.md
+  - Saving: saving.md
   - Moving over: moving.md
   - Speed: speed.md
   - GPUs: gpu.md
   - Limits: limits.md
   - API: api.md
-  - Speed: speed.md
   - Validation: benchmarks.md
   - Architecture: architecture.md
   - Changelog: changelog.md

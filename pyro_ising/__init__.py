@@ -35,6 +35,7 @@ from pyro_ising.results import BestState, Draws, LogPartition
 from pyro_ising.sampling.glauber import Glauber, Persistent
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import MixingError, Report
+from pyro_ising.saving import load
 from pyro_ising.spins import Spins, as_spins, read_spins
 from pyro_ising.topology import Topology
 
@@ -80,6 +81,7 @@ __all__ = [
     "interop",
     "lasso",
     "least_radius",
+    "load",
     "mixing_time",
     "models",
     "neighbor_correlation",

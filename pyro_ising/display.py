@@ -5,6 +5,8 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING
 
+from pyro_ising.archive import Saveable
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -12,8 +14,8 @@ _MAX_ROWS = 30
 _MAX_COLUMNS = 20
 
 
-class Displayed:
-    """Shows a result in a notebook as its `repr` above its `summary()`.
+class Displayed(Saveable):
+    """A result, which can be saved, and which a notebook shows as its `repr` above its `summary()`.
 
     It holds no state, because results are frozen and get pickled.
     """

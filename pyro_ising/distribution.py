@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from pyro_ising import exact
+from pyro_ising.archive import Saveable
 from pyro_ising.batching import Batch
 from pyro_ising.chain import Chain
 from pyro_ising.likelihoods import LIKELIHOODS, Likelihood, log_likelihood
@@ -45,7 +46,7 @@ MAX_ENUMERATED_NODES = 16
 _DEFAULT_SAMPLER = Auto()
 
 
-class Ising(TorchDistribution):
+class Ising(TorchDistribution, Saveable):
     """`p(x) ∝ exp(Σ_v field[v]·x_v + Σ_t coupling[t]·Π_{v∈t} x_v)` on `x ∈ {−1, +1}ⁿ`.
 
     The last axis of `coupling` is terms, and of `field` nodes, at full length or 1. The axes before it are the

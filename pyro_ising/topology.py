@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from pyro_ising.archive import Saveable
 from pyro_ising.hypergraph import Hypergraph, Indices, offsets_of
 from pyro_ising.validation import preview, require_count
 
@@ -25,7 +26,7 @@ TopologyLike: TypeAlias = "Topology | nx.Graph[Any]"
 MAX_GENERATED_TERMS = 50_000_000
 
 
-class Topology:
+class Topology(Saveable):
     """A graph or hypergraph: which sets of nodes interact. Immutable.
 
     Nodes and terms keep the order they are given in. It is the order of the last axis of spins and
@@ -43,7 +44,7 @@ class Topology:
     def __init__(self, nodes: int | Iterable[Label], terms: Iterable[Iterable[Label]]) -> None:
         self._labels = _read_nodes(nodes)
         self._graph = self._read_terms(terms)
-        self._reject_repeats()
+        self.reject_repeats()
 
     @classmethod
     def from_hypergraph(cls, labels: Sequence[Label], graph: Hypergraph) -> Topology:
@@ -211,7 +212,7 @@ class Topology:
                 raise ValueError(f"terms holds {labels!r}. {error}") from None
         return Hypergraph.from_terms(len(self._labels), members)
 
-    def _reject_repeats(self) -> None:
+    def reject_repeats(self) -> None:
         for _, terms, members in self._graph.blocks():
             positions, ascending = terms.numpy(), np.sort(members.numpy(), axis=0)
             loops = positions[(ascending[1:] == ascending[:-1]).any(0)]

@@ -16,6 +16,7 @@ ROOT = Path(pyro_ising.__file__).parent
 # From the bottom up. A module may import from its own layer and those below.
 LAYERS = [
     {
+        "archive",
         "caching",
         "colouring",
         "display",
@@ -34,7 +35,7 @@ LAYERS = [
     {"learning"},
     {"bayes"},
     {"checks"},
-    {"interop", "plot"},
+    {"interop", "plot", "saving"},
     {"__init__"},
 ]
 

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -36,3 +37,24 @@ def test_version_2():
     assert post.draws.sample().shape == (200, 3)
     assert fitted.path.num_terms[-1] == 0
     assert (fitted.coupling_se > 0).all()
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return pickle.loads((Path(__file__).parent / "saved" / "version_2_wide.pickle").read_bytes())
+
+
+@pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
+def test_version_2_with_covariates_weights_and_missing_cells(wide):
+    for name, result in (wide["fits"] | wide["others"]).items():
+        np.testing.assert_allclose(result.summary().select_dtypes("number"), wide["expected"][name], rtol=1e-6)
+        assert repr(result)
+    table = pd.DataFrame(wide["table"], columns=list("abcd"))
+    for name in ("fit", "exact", "decimate", "lasso", "nodewise", "search"):
+        fitted = wide["fits"][name]
+        again = fitted.refit(table, weights=wide["weights"])
+        assert (again.method, again.converged) == (fitted.method, True)
+        # Two runs' imputations differ by about a fifth of a standard error.
+        assert ((again.slopes - fitted.slopes).abs() < fitted.slopes_se).all()
+    assert wide["unread"].path.num_terms[-1] == 0
+    assert (wide["unread"].coupling_se > 0).all()

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from pyro_ising.learning.design import Design
 from pyro_ising.learning.draws import ParameterDraws
 from pyro_ising.learning.estimation import constant_nodes
 from pyro_ising.learning.resemblance import Gap, measure_gap
-from pyro_ising.learning.result import FitWarning
+from pyro_ising.learning.result import FitWarning, withheld_notes
 from pyro_ising.learning.tables import empty_cells
 from pyro_ising.topology import Label, Term
 from pyro_ising.validation import preview
@@ -108,13 +108,13 @@ class Posterior(ParameterDraws):
         """The Monte Carlo error of each Bayes factor's logarithm."""
         return self._by_term("log_bayes_factor_se")
 
-    @property
+    @cached_property
     def constant(self) -> tuple[Label, ...]:
         """The nodes that never vary, whose couplings the data can't tell from fields."""
         nodes = [] if self.design.tied else constant_nodes(self.data)[0].nonzero()[:, 0].tolist()
         return tuple(self.topology.nodes[node] for node in nodes)
 
-    @property
+    @cached_property
     def separated(self) -> tuple[Term, ...]:
         """The pairs with an empty cell in their table. The data bound them on one side, and the prior on the other."""
         terms = (self.topology.term(term) for term in empty_cells(self.design, self.data)[0].nonzero()[:, 0].tolist())
@@ -143,6 +143,14 @@ class Posterior(ParameterDraws):
         dims = {"coupling": ["term"], "field": ["node"], "slope": ["covariate", "node"]}
         return from_dict({"posterior": present}, coords=coords, dims=dims)
 
+    def knowing(self, constant: tuple[Label, ...], separated: tuple[Term, ...], notes: tuple[str, ...]) -> Self:
+        """This posterior, with what it would otherwise work out from its rows."""
+        vars(self).update(constant=constant, separated=separated, notes=notes)
+        return self
+
+    def _to_save(self, with_rows: bool) -> Self:
+        return super()._to_save(with_rows).knowing(self.constant, self.separated, self.notes)
+
     def warned(self) -> Posterior:
         """This posterior, after warning the caller of what makes it doubtful."""
         if self._doubts:
@@ -160,10 +168,14 @@ class Posterior(ParameterDraws):
             lines.append(f"{self.model.topology.num_terms} terms are more likely present than absent.")
         if self.separated:
             lines.append(f"These pairs are separated, so the prior bounds them: {preview(self.separated)}.")
-        return "\n".join([*lines, *self._simulation_notes, *self._doubts])
+        return "\n".join([*lines, *self.notes, *self._doubts, *withheld_notes(self.data, self.design)])
 
     @cached_property
-    def _simulation_notes(self) -> list[str]:
+    def notes(self) -> tuple[str, ...]:
+        """What came of checking that the model's draws resemble the data."""
+        return tuple(self._check_notes())
+
+    def _check_notes(self) -> list[str]:
         if self.is_stranded:
             return []
         if self.failed_check:

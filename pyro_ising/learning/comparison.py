@@ -96,6 +96,9 @@ class Comparison(Displayed):
         names = pd.Index([parameter_name("coupling", term) for term in self.topology.terms], name="parameter")
         return pd.DataFrame({name: values.tolist() for name, values in columns.items()}, names)
 
+    def _to_save(self, with_rows: bool) -> Comparison:
+        return replace(self, first=self.first._to_save(with_rows), second=self.second._to_save(with_rows))
+
     def __repr__(self) -> str:
         largest = int(self.difference.abs().argmax())
         differing = [self.topology.term(term) for term in (self.adjusted_p_value <= _LEVEL).nonzero()[:, 0].tolist()]

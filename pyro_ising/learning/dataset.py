@@ -26,6 +26,14 @@ class Source(NamedTuple):
     order: int  # the highest in the model that imputed them
 
 
+class Withheld(NamedTuple):
+    """What a saved result knows of the rows that it left out."""
+
+    description: str
+    is_weighted: bool
+    has_covariates: bool  # about the rows
+
+
 @dataclass(frozen=True)
 class Dataset:
     topology: Topology
@@ -37,6 +45,7 @@ class Dataset:
     is_single_network: bool  # given as a vector, so that a matrix of the same kind is a batch
     empty_rows: int = 0  # which have been given a weight of zero
     source: Source | None = None
+    withheld: Withheld | None = None  # in which case there are no rows
 
     @property
     def size(self) -> Tensor:
@@ -67,9 +76,27 @@ class Dataset:
 
     def describe(self) -> str:
         """The size of the first data set, and what it lacks."""
+        if self.withheld:
+            return self.withheld.description
         size, cells = float(self.size[0]), float(self.weights[0] @ self.spins[0].isnan().sum(-1).double())
         parts = [f"{size:g} observation{'s' * (size != 1)}", *[f" with {cells:g} missing cells"] * bool(cells)]
         return "".join(parts + [f", besides {self.empty_rows} wholly empty"] * bool(self.empty_rows))
+
+    @property
+    def is_weighted(self) -> bool:
+        if self.withheld:
+            return self.withheld.is_weighted
+        is_empty = (self.weights == 0) & (self.spins == 1).all(-1) & bool(self.empty_rows)
+        return bool(((self.weights != 1) & ~is_empty).any())
+
+    def to_save(self, with_rows: bool) -> Dataset:
+        """These data, or only their description. Covariates about the nodes are part of a model, and stay."""
+        if with_rows and self.withheld:
+            raise ValueError("data=True asks for the rows, but this result was loaded from a file without them.")
+        if with_rows or self.withheld:
+            return self
+        withheld = Withheld(self.describe(), self.is_weighted, self.varies_by_row)
+        return replace(self.select_rows(torch.arange(0)), withheld=withheld)
 
     def has_rows_of(self, other: Dataset) -> bool:
         ours, theirs = self.spins.nan_to_num(), other.spins.nan_to_num()

@@ -75,6 +75,14 @@ class Design:
     def to(self, device: str) -> Design:
         return replace(self, features=self.features.to(device), to_raw=self.to_raw.to(device))
 
+    def at_mean_covariates(self) -> Design:
+        """Without covariates about rows: they are at their means, or at zero if there is no intercept."""
+        if len(self.features) == 1:
+            return self
+        features = torch.zeros_like(self.features[:1, :1])
+        features[..., : int(self.has_intercept)] = 1
+        return replace(self, features=features)
+
     def with_rows(self, rows: slice | Tensor) -> Design:
         return self if len(self.features) == 1 else replace(self, features=self.features[rows])
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +29,12 @@ class ParameterDraws(Displayed):
     def _draws(self) -> Tensor:
         """`(draws, size)`."""
         raise NotImplementedError
+
+    def _to_save(self, with_rows: bool) -> Self:
+        saved = copy.copy(self)
+        design = self.design if with_rows else self.design.at_mean_covariates()
+        vars(saved).update(data=self.data.to_save(with_rows), design=design)
+        return saved
 
     @cached_property
     def topology(self) -> Topology:

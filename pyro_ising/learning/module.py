@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from pyro_ising.archive import Saveable
 from pyro_ising.distribution import Ising
 from pyro_ising.learning import checkpoint
 from pyro_ising.learning.decimation import decimate
@@ -25,7 +26,7 @@ _HIDDEN_COUPLING_SD = 0.05
 _DESCRIPTION_KEY = "_extra_state"
 
 
-class IsingModule(nn.Module):
+class IsingModule(nn.Module, Saveable):
     """Owns couplings and fields, and returns an `Ising` when called. `PyroModule[IsingModule]` is its Pyro form.
 
     Args:

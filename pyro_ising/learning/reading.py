@@ -63,6 +63,11 @@ def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None
     )
     if covariates is not None:
         return dataset
+    if own.withheld and own.withheld.has_covariates:
+        raise ValueError(
+            "This result was saved without the covariates of its rows. Pass covariates= to refit or log_likelihood, "
+            "and for anything else save it with data=True."
+        )
     if own.varies_by_row and dataset.spins.shape[1] != own.spins.shape[1]:
         raise ValueError(
             f"The fit has covariates for {own.spins.shape[1]} rows, but data has {dataset.spins.shape[1]}. "
@@ -74,6 +79,8 @@ def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None
 def read_one_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None) -> Dataset:
     """One data set to examine a single fit to `own` with. Those same data keep their weights."""
     dataset = read_like(own, positive, data, weights)
+    if own.withheld and own.is_weighted and weights is None:
+        raise ValueError("This result was made from weighted rows, and saved without them. Pass their weights.")
     if own.batch_shape or len(dataset.spins) > 1:
         raise ValueError(
             f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Sized
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import constant_nodes
 from pyro_ising.learning.finishing import LIKELIHOOD, Finish
+from pyro_ising.learning.objective import DENSE_LIMIT
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.reading import read_like, read_one_like
 from pyro_ising.learning.recipe import NAMES, Recipe, Result
@@ -63,6 +64,19 @@ def describe_parameter(design: Design, data: Dataset, position: int) -> tuple[st
     return kinds[feature], nodes[node] if design.per_node else "all nodes"
 
 
+class Findings(NamedTuple):
+    """What a fit works out from its rows on demand, and so has to save.
+
+    Attributes:
+        standard_errors: Of the couplings, the fields and the field's coefficients. None past their size limit.
+    """
+
+    standard_errors: tuple[Tensor, ...] | None
+    constant: tuple[Label, ...]
+    unobserved: tuple[Term, ...]
+    notes: tuple[str, ...]
+
+
 class Fit(Displayed):
     """A fitted model, with its standard errors and the recipe that made it.
 
@@ -98,6 +112,33 @@ class Fit(Displayed):
             self.model = Ising(topology, coupling, field, likelihood="exact")
         else:
             self.model = Ising(topology, coupling, field)
+
+    @classmethod
+    def restored(cls, recipe: Recipe, data: Dataset, result: Result, findings: Findings) -> Fit:
+        """A fit whose path is complete, and which needn't read its rows for anything that it shows."""
+        fitted = cls(recipe, data, lambda _: result)
+        errors, constant, unobserved, notes = findings
+        vars(fitted).update(path=result.path, constant=constant, unobserved=unobserved, _simulation_notes=notes)
+        if errors is not None:
+            vars(fitted).update(_standard_errors=errors)
+        return fitted
+
+    @property
+    def findings(self) -> Findings:
+        has_errors = "_standard_errors" in vars(self) or not (
+            self.data.withheld or (self.data.is_incomplete and self.design.size > DENSE_LIMIT)
+        )
+        errors = self._standard_errors if has_errors else None
+        return Findings(errors, self.constant, self.unobserved, self._simulation_notes)
+
+    def _to_save(self, with_rows: bool) -> Fit:
+        data, design, findings = self.data.to_save(with_rows), self.design, self.findings
+        if not with_rows and self.data.varies_by_row:
+            # Each row's field and its error would give its covariates away.
+            design = design.at_mean_covariates()
+            if (errors := findings.standard_errors) is not None:
+                findings = findings._replace(standard_errors=(errors[0], self._errors_of(design)[1], errors[2]))
+        return Fit.restored(self.recipe, data, Result(design, self.estimate, self.path, self.finishes), findings)
 
     @property
     def method(self) -> str | tuple[str, ...]:
@@ -144,7 +185,7 @@ class Fit(Displayed):
     def slopes_se(self) -> Tensor:
         return self._slopes_of(self._standard_errors[2])
 
-    @property
+    @cached_property
     def constant(self) -> tuple[Label, ...]:
         """The nodes that never vary. They have no couplings, and the field of half a contrary observation."""
         if not (self.design.per_node and self.design.has_intercept):
@@ -157,7 +198,7 @@ class Fit(Displayed):
         flagged = self.estimate.separated.any(0).nonzero()[:, 0].tolist()
         return tuple(dict.fromkeys(self._name(position)[1] for position in flagged))
 
-    @property
+    @cached_property
     def unobserved(self) -> tuple[Term, ...]:
         """The terms whose nodes were never all observed in one row. Their couplings are held at zero."""
         never = (observed_shares(self.design.graph, self.data) == 0).any(0) & (not self.design.tied)
@@ -166,7 +207,7 @@ class Fit(Displayed):
     @property
     def notes(self) -> tuple[str, ...]:
         """What a reader of the estimates should know, including whether the model's draws resemble the data."""
-        return (*self._doubts, *self._simulation_notes)
+        return (*self._doubts, *self._simulation_notes, *withheld_notes(self.data, self.design))
 
     @property
     def _doubts(self) -> tuple[str, ...]:
@@ -227,7 +268,7 @@ class Fit(Displayed):
             "tied=True": self.design.tied,
             "field=False": not self.recipe.field,
             "covariates=covariates": self.data.covariates is not None,
-            "weights=weights": bool(((self.data.weights != 1).sum(-1) > self.data.empty_rows).any()),
+            "weights=weights": self.data.is_weighted,
             f"positive={self.recipe.positive!r}": self.recipe.positive is not None,
         }
         options = "".join(f", {option}" for option, is_given in given.items() if is_given)
@@ -327,12 +368,17 @@ class Fit(Displayed):
 
     @cached_property
     def _standard_errors(self) -> tuple[Tensor, ...]:
+        if self.data.withheld:
+            raise ValueError(f"With missing cells, standard errors are limited to {DENSE_LIMIT} parameters.")
+        return self._errors_of(self.design)
+
+    def _errors_of(self, shown: Design) -> tuple[Tensor, ...]:
         errors = []
         with torch.inference_mode(False):
             for position, data in enumerate(self.data.one_by_one()):
                 estimate = self.estimate.select(slice(position, position + 1))
                 deviations = self.recipe.deviations(self.design, data, estimate, self._methods[position])
-                errors.append(standard_errors(self.design, deviations))
+                errors.append(standard_errors(shown, deviations))
         return tuple(map(torch.stack, zip(*errors, strict=True)))
 
     @cached_property
@@ -353,6 +399,13 @@ class Fit(Displayed):
 
     def _name(self, position: int) -> tuple[str, Hashable]:
         return describe_parameter(self.design, self.data, position)
+
+
+def withheld_notes(data: Dataset, design: Design) -> list[str]:
+    if not (data.withheld and data.withheld.has_covariates):
+        return []
+    where = "their means" if design.has_intercept else "zero"
+    return [f"It was saved without its rows, so its fields are those with the covariates at {where}."]
 
 
 def _capitalised(note: str) -> str:
