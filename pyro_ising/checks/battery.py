@@ -11,7 +11,11 @@ from torch import Tensor
 from pyro_ising.checks.multilinear import Statistic, Statistics, TableStatistic, bind
 from pyro_ising.checks.statistics import MEAN_FORMS, ORDERS
 from pyro_ising.distribution import Ising
+from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.result import parameter_name
+from pyro_ising.learning.simulation import simulate
+from pyro_ising.parameters import Parameters
+from pyro_ising.sampling.sampler import Sampler
 
 
 class Battery:
@@ -47,6 +51,10 @@ class Battery:
     def __call__(self, tables: Tensor) -> Tensor:
         """float64 values `(data sets, k)`."""
         return _join([_by_table(statistic, tables)[0] for statistic in self._statistics])
+
+    def simulated(self, model: Parameters, like: Dataset, count: int, sampler: Sampler) -> Tensor:
+        """The values of `count` data sets drawn from the model."""
+        return torch.cat([self(batch.spins) for batch in simulate(model, like, count, sampler, self.width)])
 
     def by_row(self, tables: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
         """Values `(data sets, rows, k)` for each of these sets of rows. A table statistic repeats in each row."""

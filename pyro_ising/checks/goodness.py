@@ -12,14 +12,16 @@ from torch import Tensor
 from pyro_ising.batching import Batch
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.calibration import Calibration
+from pyro_ising.checks.matching import MOST_CELLS, SMALL_CELLS, matched_null
 from pyro_ising.checks.multilinear import Statistics
-from pyro_ising.checks.ranking import Ranked, two_sided_p_value
+from pyro_ising.checks.ranking import LEVEL, Caveat, Ranked, impossible, is_extreme, two_sided_p_value
 from pyro_ising.distribution import Ising
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.reading import read_dataset, read_one_like
 from pyro_ising.learning.result import Fit
-from pyro_ising.learning.simulation import one_row_each, simulate
-from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.learning.simulation import one_row_each
+from pyro_ising.learning.uncertainty import LEAST_ROWS
+from pyro_ising.sampling.sampler import MixingError, Sampler
 from pyro_ising.spins import Data
 from pyro_ising.validation import require_choice, require_count
 
@@ -34,6 +36,9 @@ class GoodnessOfFit(Ranked):
         calibrated: Whether `null` allows for the parameters having been fitted to the data.
         names: A name for each of the statistic's values.
         coding: The data's values that were read as −1 and +1.
+        states: In the exact conditional test, how many different data sets there are among the data and the
+            replicates, which all have the same sufficient statistics. Otherwise None.
+        held_rows: In a test within the data's phase, how many rows were held fixed. Otherwise None.
 
     Examples:
         >>> model = Ising(Topology.grid(3, 3), 0.2)
@@ -46,6 +51,8 @@ class GoodnessOfFit(Ranked):
     calibrated: bool
     names: tuple[str, ...]
     coding: tuple[Hashable, Hashable] | None = None
+    states: int | None = None
+    held_rows: int | None = None
 
     @property
     def p_value(self) -> Tensor:
@@ -59,7 +66,39 @@ class GoodnessOfFit(Ranked):
     @property
     def _title(self) -> str:
         kind = "calibrated for the fitted parameters" if self.calibrated else "taking the parameters as known"
-        return f"Goodness of fit against {len(self.null)} simulated data sets, {kind}."
+        how = "" if self.states is None else " by matching the data's sufficient statistics"
+        return f"Goodness of fit against {len(self.null)} simulated data sets, {kind}{how}."
+
+    def caveats(self, level: float = LEVEL, which: int | None = None) -> list[Caveat]:
+        caveats = super().caveats(level) or self._lack_of_variety(level, which)
+        if self.held_rows is None:
+            return caveats
+        detail = (
+            "The model also has a phase that no row visits, so the replicates avoid it, and the "
+            f'{self.held_rows} most extreme rows are held fixed. method="plug_in" tests the whole model.'
+        )
+        return [Caveat("Tested within the data's phase", detail), *caveats]
+
+    def _lack_of_variety(self, level: float, which: int | None) -> list[Caveat]:
+        if not self.calibrated:
+            return []
+        pooled = torch.cat([self.observed[None], self.null]).reshape(len(self.null) + 1, -1)
+        pooled = pooled if which is None else pooled[:, [which]]
+        least, most = pooled.aminmax(dim=0)
+        stuck = is_constant = least == most
+        if self.states is not None:
+            # The replicates show every value that the data could have had, and even the extremes may be too common.
+            stuck = ~(is_extreme(least, pooled, level) | is_extreme(most, pooled, level))
+            are_few = self.states < (2 / level if is_constant.all() else len(pooled) / 2)
+            if stuck.all() and are_few:
+                detail = f"The search found {self.states}, counting the data. More rows or nodes would give more."
+                return [impossible(level, "too few states share the data's sufficient statistics", detail)]
+        detail = "That happens to a value that the sufficient statistics fix, or that has few outcomes."
+        if stuck.all():
+            return [impossible(level, "the statistic hardly varies among data sets like this one", detail)]
+        return [Caveat(f"{int(stuck.sum())} of {len(stuck)} values vary too little to test", detail)] * bool(
+            stuck.any()
+        )
 
 
 @torch.no_grad()
@@ -75,6 +114,9 @@ def goodness_of_fit(
     positive: Hashable = None,
 ) -> GoodnessOfFit:
     """Test a fitted model by ranking the data's statistic among those of simulated data sets.
+
+    A small tied fit gets the exact conditional test, whose replicates have the data's sufficient statistics. Other
+    fits get replicates that a regression has moved to those statistics.
 
     Missing cells are filled by one draw from the model, so with them the observed value is random too.
 
@@ -105,12 +147,10 @@ def goodness_of_fit(
         observed = replace(observed, spins=model.sample(given=observed.spins).to(observed.spins))
     battery = Battery(statistic, model, observed.spins)
     if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:
-        null, calibrated = Calibration(fitted, observed, battery, sampler).null(replicates), True
-    else:
-        source = Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
-        tables = simulate(source, observed, replicates, sampler or model.sampler, battery.width)
-        null, calibrated = torch.cat([battery(batch.spins) for batch in tables]), False
-    return GoodnessOfFit(battery.observed, battery.shaped(null), calibrated, battery.names, observed.coding)
+        return _calibrated(fitted, observed, battery, replicates, sampler)
+    source = Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
+    null = battery.simulated(source, observed, replicates, sampler or model.sampler)
+    return GoodnessOfFit(battery.observed, battery.shaped(null), False, battery.names, observed.coding)
 
 
 def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
@@ -131,6 +171,28 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
     if not critical_coupling > 0:
         raise ValueError(f"critical_coupling must be positive, got {critical_coupling!r}.")
     return fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling
+
+
+def _calibrated(fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None) -> GoodnessOfFit:
+    """By regression where the sufficient statistics are near normal, and by matching them exactly where not."""
+
+    def outcome(null: Tensor, states: int | None = None, held_rows: int | None = None) -> GoodnessOfFit:
+        null = battery.shaped(null)
+        return GoodnessOfFit(battery.observed, null, True, battery.names, data.coding, states, held_rows)
+
+    cells = data.spins.numel()
+    is_small = fitted.design.tied and cells <= SMALL_CELLS
+    can_match = fitted.design.tied and cells <= MOST_CELLS and data.spins.shape[1] < LEAST_ROWS
+    if not is_small:
+        try:
+            calibration = Calibration(fitted, data, battery, sampler)
+            replicates = calibration.draw(count)
+            if not can_match or replicates.suit_a_regression:
+                return outcome(calibration.null(replicates), held_rows=calibration.held_rows)
+        except MixingError:
+            if not can_match:
+                raise
+    return outcome(*matched_null(fitted, data, battery, count, sampler))
 
 
 def _read(data: Data, fitted: Fit | Ising, weights: Data, positive: Hashable) -> tuple[Ising, Dataset]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -41,6 +42,8 @@ class PredictiveCheck(Ranked):
     replicated: Tensor
     names: tuple[str, ...]
     coding: tuple[Hashable, Hashable] | None = None
+
+    _simulations: ClassVar[str] = "posterior draws"
 
     @property
     def p_value(self) -> Tensor:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from textwrap import wrap
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from pyro_ising.checks.goodness import GoodnessOfFit
 from pyro_ising.checks.predictive import PredictiveCheck
+from pyro_ising.checks.ranking import Caveat
 from pyro_ising.learning.comparison import Comparison
 from pyro_ising.plot.style import (
     INK,
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
 
 Check = GoodnessOfFit | PredictiveCheck
 
-_BINS = 30
+_BINS, _FEW_BINS = 30, 10
+_LEGEND_COLUMNS, _ROOM_PER_LINE = 62, 0.08
 
 
 def histogram(check: Check | Comparison, which: str | int | None = None, *, ax: Axes | None = None) -> Axes:
@@ -65,12 +68,19 @@ def histogram(check: Check | Comparison, which: str | int | None = None, *, ax: 
     position = which if isinstance(which, int) else names.index(str(which))
     ax = axes_or_new(ax)
     label = "posterior predictive" if isinstance(check, PredictiveCheck) else "under the null"
-    ax.hist(simulated[:, position], _bin_edges(simulated[:, position]).tolist(), color=NEUTRAL, label=label)
-    ax.axvline(observed[position], color=NEGATIVE, lw=2, label=f"observed, p = {p_values[position]:.2g}")
+    edges = _bin_edges(simulated[:, position])
+    # Wide bars for a few values would show the ones between them as possible.
+    width = min((len(edges) - 1) / _FEW_BINS, 1)
+    ax.hist(simulated[:, position], edges.tolist(), rwidth=width, color=NEUTRAL, label=label)
+    if np.ptp(simulated[:, position]) == 0:
+        ax.set_xticks(np.unique([simulated[0, position], observed[position]]))
+        ax.update_datalim([(edges[0], 0), (edges[-1], 0)])
+    ax.axvline(observed[position], color=NEGATIVE, lw=2, label=f"observed, p = {p_values[position]:.3g}")
     ax.set_xlabel("difference in " * isinstance(check, Comparison) + names[position], **LITERAL)
     ax.set_ylabel("simulated data sets")
-    ax.margins(y=0.25)
-    ax.legend(fontsize=8, loc="upper left" if observed[position] > np.mean(ax.get_xlim()) else "upper right")
+    caveats = [] if isinstance(check, Comparison) else check.caveats(which=position)
+    side = "upper left" if observed[position] > np.mean(ax.get_xlim()) else "upper right"
+    ax.margins(y=0.25 + _ROOM_PER_LINE * _legend(ax, caveats, loc=side))
     return ax
 
 
@@ -78,6 +88,7 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
     """All of a check's observed values, each against the range that the model gives it.
 
     Args:
+        level: The range's. A value is marked as rejected if its p-value is at most `1 − level`, as in the text.
         sort: Order the values by the model's median, which suits many correlations.
 
     Examples:
@@ -86,21 +97,16 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
         'value'
     """
     observed, simulated, _ = _read(check)
-    low, high = np.quantile(simulated, tails(level), axis=0)
+    risk = 2 * tails(level)[0]
+    low, high = map(as_array, check.expected_range(risk))
+    rejected = check.rejected(risk).cpu().numpy()
     count = len(observed)
     places = np.median(simulated, 0).argsort(kind="stable").argsort() if sort else np.arange(count)
     ax, size = axes_or_new(ax), float(np.clip(200 / count, 1.5, 6))
-    ax.vlines(places, low, high, NEUTRAL, lw=1.5 * size, label=f"the model's {100 * level:g}% range")
-    outside = (observed < low) | (observed > high)
-    ax.plot(places[~outside], observed[~outside], "o", color=INK, ms=0.7 * size, label="observed")
-    ax.plot(
-        places[outside],
-        observed[outside],
-        "x",
-        color=NEGATIVE,
-        ms=size + 1,
-        label=f"outside: {outside.sum()} of {count}",
-    )
+    ax.vlines(places, low, high, NEUTRAL, lw=1.5 * size, label=f"the model's {check.range_name(risk)}")
+    ax.plot(places[~rejected], observed[~rejected], "o", color=INK, ms=0.7 * size, label="observed")
+    verdict = f"rejected: {rejected.sum()} of {count}"
+    ax.plot(places[rejected], observed[rejected], "x", color=NEGATIVE, ms=size + 1, label=verdict)
     if count <= MOST_LABELS and len({name.partition("[")[0] for name in check.names}) > 1:
         ax.set_xticks(places, list(map(node_text, check.names)), rotation=90, fontsize=font_size(count), **LITERAL)
     else:
@@ -108,8 +114,8 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
         ax.set_xlabel("rank of the model's median" if sort else "position in the statistic")
     ax.set_ylabel("value")
     bottom, top = ax.get_ylim()
-    ax.set_ylim(bottom, top + 0.12 * (top - bottom))
-    ax.legend(fontsize=8, loc="upper center", ncols=3, columnspacing=1, handletextpad=0.3)
+    lines = _legend(ax, check.caveats(risk), loc="upper center", ncols=3, columnspacing=1, handletextpad=0.3)
+    ax.set_ylim(bottom, top + (0.12 + _ROOM_PER_LINE * lines) * (top - bottom))
     return ax
 
 
@@ -148,6 +154,13 @@ def triplet_errors(errors: pd.DataFrame, *, named: int = 5, ax: Axes | None = No
         for text in ax.legend(handles=keys, fontsize=8).get_texts():
             text.set(**LITERAL)
     return ax
+
+
+def _legend(ax: Axes, caveats: list[Caveat], **options: Any) -> int:
+    """The caveats go in the legend, which outlasts a user's own title and labels. Returns their number of lines."""
+    lines = [line for caveat in caveats for line in wrap(caveat.headline, _LEGEND_COLUMNS)]
+    ax.legend(fontsize=8, title="\n".join(lines) or None, title_fontsize=8, **options)
+    return len(lines)
 
 
 def _read(check: Check) -> tuple[Array, Array, Array]:

@@ -1,0 +1,20 @@
+"""The parameters that a calibrated test draws at: the likelihood's maximum, whose draws surround the data."""
+
+from __future__ import annotations
+
+import torch
+
+from pyro_ising.learning.dataset import Dataset
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate
+from pyro_ising.learning.likelihood import climb
+from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.sampling.sampler import Sampler
+
+
+def find_anchor(design: Design, data: Dataset, start: Estimate, sampler: Sampler) -> Estimate:
+    # Nothing needs holding back: an unbounded parameter stops once the draws agree with the data.
+    start = start._replace(separated=torch.zeros_like(start.separated))
+    # A test makes up for the anchor's own noise, which need only be no larger than the data's.
+    draws = max(2 * data.spins.shape[1], 256)
+    return climb(PseudoLikelihood(design, data.compressed()), start, sampler, draws, full_steps=1)

@@ -1,0 +1,130 @@
+"""The exact conditional test of a tied fit: replicates that have the data's sufficient statistics.
+
+Given those statistics, every table that has them is equally likely, whatever the parameters. So the test draws from
+the likelihood's maximum, where such tables are commonest, and keeps the draws that match. Where a fixed budget yields
+too few, a chain adds companions to each kept draw and to the data, in a way that leaves the data's rank uniform.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_ising.checks.anchor import find_anchor
+from pyro_ising.checks.battery import Battery
+from pyro_ising.checks.walk import Walk, companions, tune
+from pyro_ising.learning.dataset import Dataset, distinct_rows
+from pyro_ising.learning.design import Design
+from pyro_ising.learning.estimation import Estimate
+from pyro_ising.learning.regression import FeatureRegression, statistics_by_row
+from pyro_ising.learning.result import Fit
+from pyro_ising.learning.simulation import simulate
+from pyro_ising.sampling.kernels.numba_blocks import Spins
+from pyro_ising.sampling.planner import Auto
+from pyro_ising.sampling.sampler import MixingError, Sampler
+
+# Rows times nodes: up to which a tied fit is always matched, and up to which it can be.
+SMALL_CELLS, MOST_CELLS = 200, 2**15
+
+# Budgets for each replicate. A table's work is its rows times the nodes and the members of terms.
+_DRAWN_WORK = 2**13
+_LEAST_STEPS, _SWEEPS, _WALKED_WORK = 2**10, 12, 2**18
+_LEAST_BUDGETED = 200
+_DRAWING_ROUNDS = 4
+_COIN_TABLES = 8
+_VALUES_PER_PASS = 2**21
+# The chain can do without the draws, so a model that is hard to sample is soon given up.
+_IMPATIENT = Auto(effort=0.01)
+# Real covariates never give the same sum twice. Theirs match within this share of its sd under independent spins.
+_COVARIATE_TOLERANCE = 0.2
+
+
+def matched_null(
+    fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None
+) -> tuple[Tensor, int]:
+    """The statistics `(count, k)` of matching tables, and how many different tables those and the data are."""
+    tables = matching_tables(fitted.design.with_covariates(data), data, fitted.estimate, count, sampler)
+    step = max(_VALUES_PER_PASS // (data.spins.shape[1] * max(data.spins.shape[2], battery.width)), 1)
+    null = torch.cat([battery(part.to(data.spins)) for part in tables.split(step)])
+    states, _ = distinct_rows(torch.cat([data.spins.char(), tables]).flatten(1))
+    return _without_rounding(null, battery, data.spins), len(states)
+
+
+def _without_rounding(null: Tensor, battery: Battery, spins: Tensor) -> Tensor:
+    """A sum that cancels rounds differently in each table, by a share of its usual size and not of its own."""
+    observed = battery.observed.double().view(1, -1)
+    spread = (null - observed).abs().amax(0)
+    if not ((spread > 0) & (spread < 1e-3 * (1 + observed.abs()))).any():
+        return null
+    usual = battery(2 * torch.randint_like(spins.expand(_COIN_TABLES, -1, -1), 2) - 1).abs().amax(0)
+    return null.where(spread > 1e-5 * usual.maximum(observed.abs()), observed)
+
+
+def matching_tables(design: Design, data: Dataset, start: Estimate, count: int, sampler: Sampler | None) -> Tensor:
+    """`count` int8 tables that are exchangeable with the data, if those come from the design's model."""
+    _, rows, nodes = data.spins.shape
+    cells, work = rows * nodes, rows * (nodes + len(design.graph.members))
+    budgeted, tolerance = max(count, _LEAST_BUDGETED), _tolerance(design, cells)
+    target, kept = _sufficient(design, data.spins), data.spins[:0].char()
+    with suppress(MixingError):
+        model = design.model(find_anchor(design, data, start, sampler or _IMPATIENT).theta[0])
+        for _ in range(_DRAWING_ROUNDS):
+            draws = math.ceil(budgeted * _DRAWN_WORK / work / _DRAWING_ROUNDS)
+            for batch in simulate(model, data, draws, sampler or _IMPATIENT):
+                matches = ((_sufficient(design, batch.spins) - target).abs() <= tolerance).all(-1)
+                kept = torch.cat([kept, batch.spins[matches].char()])
+            if len(kept) >= count:
+                return kept[:count]
+    steps = budgeted * min(max(_LEAST_STEPS, _SWEEPS * cells), max(_WALKED_WORK * cells // work, 1))
+    seeds = torch.cat([data.spins.char(), kept]).cpu().numpy()
+    added = _add_companions(_walk_from(design, data, tolerance), seeds, count - len(kept), steps)
+    return torch.cat([kept, torch.from_numpy(added).to(kept.device)])
+
+
+def _add_companions(walk: Walk, seeds: Spins, count: int, steps: int) -> Spins:
+    """`count` more tables, shared out evenly among the seeds. The first seed is the data."""
+    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    tune(walk, steps // 10, rng)
+    sizes = np.bincount(np.arange(count + len(seeds)) % len(seeds))
+    # For its rank to be uniform, the data's group is that of a table chosen at random.
+    own = rng.integers(sizes.sum()) % len(seeds)
+    sizes[[0, own]] = sizes[[own, 0]]
+    groups = [(seed, size - 1) for seed, size in zip(seeds, sizes.tolist(), strict=True) if size > 1]
+    return np.concatenate(
+        [companions(walk, seed, added, steps * added // (count + len(seeds)), rng) for seed, added in groups]
+    )
+
+
+def _sufficient(design: Design, tables: Tensor) -> Tensor:
+    return statistics_by_row(design, tables.float()).sum(1, dtype=torch.float64)
+
+
+def _tolerance(design: Design, cells: int) -> Tensor:
+    """The couplings' statistics and the sum of the spins are whole numbers, so they match exactly."""
+    tolerance = design.features.new_full((design.size,), _COVARIATE_TOLERANCE * math.sqrt(cells))
+    tolerance[: design.num_couplings + design.has_intercept] = 0.5
+    return tolerance
+
+
+def _walk_from(design: Design, data: Dataset, tolerance: Tensor) -> Walk:
+    graph, spins = design.graph, data.spins.double()
+    features = FeatureRegression.tied(design, spins).features.view(design.size, *spins.shape[1:])
+    orders = np.ones(design.size, np.int64)
+    orders[: design.num_couplings] = design.orders.tolist()
+    return Walk(
+        graph.offsets,
+        graph.members,
+        *graph.terms_by_node(),
+        statistic_of_term=design.coupling_of_term.cpu().numpy(),
+        orders=orders,
+        tolerance=tolerance.cpu().numpy(),
+        tilt=np.zeros(design.size),
+        width=np.ones(design.size),
+        spins=spins[0].char().contiguous().cpu().numpy(),
+        shares=(features * spins).movedim(0, -1).contiguous().cpu().numpy(),
+        gap=np.zeros(design.size),
+    )
