@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from pyro_ising import Ising, Topology, decimate, goodness_of_fit, lasso, posterior_predictive, recovery
+from pyro_ising import GoodnessOfFit, Ising, Topology, decimate, goodness_of_fit, lasso, posterior_predictive, recovery
 from pyro_ising.display import Displayed
 
 HOSTILE = "<script>alert(1)</script>"
@@ -47,10 +47,35 @@ def test_a_checks_table_holds_its_figures():
     data, statistics = model.sample((50,)), {HOSTILE: lambda x: x.sum(-1), "first": lambda x: x[..., 0]}
     test, check = goodness_of_fit(data, model, statistics), posterior_predictive(data, model.expand((99,)), statistics)
     for result, simulated in ((test, test.null), (check, check.replicated)):
-        expected = [data.sum(-1).mean(), *simulated[:, 0].quantile(torch.tensor([0.025, 0.975])), result.p_value[0]]
+        rank = (len(simulated) + 1) // 40
+        expected = [data.sum(-1).mean(), *simulated[:, 0].sort().values[[rank - 1, -rank]], result.p_value[0]]
         assert result.summary().loc[HOSTILE].tolist() == pytest.approx([value.item() for value in expected])
         assert result._repr_html_().count("&lt;script&gt;") == 1
         assert "of 2 are rejected" in result._repr_html_()
+
+
+@pytest.mark.parametrize("count", [39, 40, 99, 250])
+def test_a_value_is_outside_the_range_exactly_when_it_is_rejected(count):
+    # Every rank, with and without a tie.
+    observed = torch.arange(-1, 2 * count) / 2
+    null = torch.arange(float(count))[:, None].expand(-1, len(observed))
+    test = GoodnessOfFit(observed, null, False, tuple(map(str, observed.tolist())))
+    table = test.summary()
+    is_outside = (table.observed < table["2.5%"]) | (table.observed > table["97.5%"])
+    assert is_outside.tolist() == (table.p_value <= 0.05).tolist() == (test.p_value <= 0.05).tolist()
+    assert f"{is_outside.sum()} of {len(observed)} are rejected" in str(test)
+    assert "impossible" not in str(test)
+
+
+def test_a_check_with_too_few_simulations_says_so():
+    model, data = Ising(Topology(30, []), 0.0), torch.ones(30)
+    test = goodness_of_fit(data, model, lambda x: x.sum(-1), replicates=38)
+    check = posterior_predictive(data, model.expand((38,)), lambda x: x.sum(-1))
+    for result, cause in ((test, "too few replicates"), (check, "too few posterior draws")):
+        for text in (str(result), result._repr_html_()):
+            assert f"impossible: {cause}" in text
+            assert "at least 39" in text
+            assert "no misfit" not in text
 
 
 def test_paths_recoveries_and_draws_have_tables():

@@ -210,6 +210,37 @@ def test_bands_mark_the_values_outside():
     assert inside.get_xdata().tolist() == [2, 1]
 
 
+@pytest.mark.parametrize("count", [19, 39, 99])
+@pytest.mark.parametrize("level", [0.95, 0.8])
+def test_bands_mark_what_the_p_values_reject(count, level):
+    observed = torch.arange(-1, 2 * count) / 2
+    null = torch.arange(float(count))[:, None].expand(-1, len(observed))
+    check = pyro_ising.PredictiveCheck(observed, null, tuple(f"x[{value}]" for value in observed))
+    ax = rendered(plot.bands(check, level=level))
+    assert ax.lines[1].get_ydata().tolist() == observed[check.p_value < 1.001 - level].tolist()
+    assert ("impossible" in ax.get_legend().get_title().get_text()) == (count == 19 and level == 0.95)
+
+
+@pytest.mark.parametrize("picture", [plot.bands, plot.histogram])
+@pytest.mark.parametrize(
+    ("count", "distinct", "details", "words"),
+    [
+        (99, 99, {"held_rows": 20}, "within the data's phase"),
+        (19, 19, {}, "too few replicates"),
+        (99, 3, {"states": 3}, "too few states"),
+    ],
+)
+def test_a_picture_has_the_texts_caveats(picture, count, distinct, details, words):
+    test = pyro_ising.GoodnessOfFit(torch.tensor(1.0), torch.arange(float(count)) % distinct, True, ("x",), **details)
+    assert words in str(test)
+    assert words in " ".join(rendered(picture(test)).get_legend().get_title().get_text().split())
+
+
+def test_a_histogram_of_two_values_leaves_the_space_between_them_empty():
+    test = goodness_of_fit(torch.ones(3), Ising(Topology(3, []), 0.0), lambda x: x[..., 0])
+    assert [bar.get_width() < 1 for bar in rendered(plot.histogram(test)).patches] == [True, True]
+
+
 def test_triplet_errors_are_ranked_by_size():
     ax = plot.triplet_errors(pd.DataFrame({"triplet": [(0, 1, 2), (1, 2, 3)], "error": [0.1, -0.3]}))
     assert [marks.get_offsets().tolist() for marks in rendered(ax).collections] == [[[2, 0.1]], [[1, 0.3]]]

@@ -60,7 +60,9 @@ def warnings_in(notebook):
 
 def test_the_demo_runs(capsys):
     runpy.run_module("tutorials.karate")
-    assert "posterior mean" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "posterior mean" in printed
+    assert "rejected at the 5% level: the statistic is higher" in printed
 
 
 @each_notebook

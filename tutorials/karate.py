@@ -17,8 +17,9 @@ with_instructor = pd.Series(dict(club.nodes(data="club"))) == "Mr. Hi"
 fitted = fit(with_instructor, club, tied=True)
 print(fitted)
 
-print("\n2. Does friendship alone explain how alike friends of friends are?\n")
-print(goodness_of_fit(with_instructor, fitted, neighbor_correlation(club, distance=2)))
+print("\n2. Could chance explain that? Test a model in which friendship plays no part.\n")
+unrelated = fit(with_instructor, Topology(list(club), []), tied=True)
+print(goodness_of_fit(with_instructor, unrelated, {"Agreement between friends": neighbor_correlation(club)}))
 
 print("\n3. Recover the couplings of a ring of five spins from 500 draws, with NUTS.\n")
 ring = Topology.grid(1, 5, periodic=True)

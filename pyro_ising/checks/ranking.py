@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.display import Displayed
+from pyro_ising.learning.uncertainty import central_interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +37,11 @@ class Ranked(Displayed):
     names: tuple[str, ...]
 
     _simulations: ClassVar[str] = "replicates"
+    # Unpickling skips `__post_init__`, so a result of an earlier release keeps the interpolated range that it had.
+    _interpolates = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_interpolates", False)
 
     @property
     def _simulated(self) -> Tensor:
@@ -55,12 +61,15 @@ class Ranked(Displayed):
         Where there are too few for any rejection, they are the least and the greatest.
         """
         simulated = self._simulated.reshape(len(self._simulated), -1)
+        if self._interpolates:
+            low, high = central_interval(simulated, 1 - level)
+            return low, high
         rank = max(_tail_size(len(simulated) + 1, level), 1)
         return simulated.kthvalue(rank, 0).values, simulated.kthvalue(len(simulated) + 1 - rank, 0).values
 
     def range_name(self, level: float = LEVEL) -> str:
         count = len(self._simulated)
-        return f"{100 * (1 - level):g}% range" if _tail_size(count + 1, level) else f"range in {count} draws"
+        return f"{100 * (1 - level):.4g}% range" if _tail_size(count + 1, level) else f"range in {count} draws"
 
     def caveats(self, level: float = LEVEL, which: int | None = None) -> list[Caveat]:
         """What limits the verdict at `level` on all the values, or on the one at position `which`."""

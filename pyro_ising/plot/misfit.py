@@ -10,7 +10,7 @@ import torch
 
 from pyro_ising.checks.goodness import GoodnessOfFit
 from pyro_ising.checks.predictive import PredictiveCheck
-from pyro_ising.checks.ranking import Caveat
+from pyro_ising.checks.ranking import LEVEL, Caveat
 from pyro_ising.learning.comparison import Comparison
 from pyro_ising.plot.style import (
     INK,
@@ -89,6 +89,7 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
 
     Args:
         level: The range's. A value is marked as rejected if its p-value is at most `1 − level`, as in the text.
+            If no p-value can be that small, though one can reach 5%, the widest range available is shown.
         sort: Order the values by the model's median, which suits many correlations.
 
     Examples:
@@ -97,7 +98,11 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
         'value'
     """
     observed, simulated, _ = _read(check)
-    risk = 2 * tails(level)[0]
+    asked = 2 * tails(level)[0]
+    # Past what the replicates can resolve, their whole range still shows the text's strongest rejections.
+    least = 2 / (len(simulated) + 1)
+    risk = max(asked, least) if least <= LEVEL else asked
+    caveats = check.caveats(risk) + (check.caveats(asked)[-1:] if risk > asked + 1e-9 else [])
     low, high = map(as_array, check.expected_range(risk))
     rejected = check.rejected(risk).cpu().numpy()
     count = len(observed)
@@ -114,7 +119,7 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
         ax.set_xlabel("rank of the model's median" if sort else "position in the statistic")
     ax.set_ylabel("value")
     bottom, top = ax.get_ylim()
-    lines = _legend(ax, check.caveats(risk), loc="upper center", ncols=3, columnspacing=1, handletextpad=0.3)
+    lines = _legend(ax, caveats, loc="upper center", ncols=3, columnspacing=1, handletextpad=0.3)
     ax.set_ylim(bottom, top + (0.12 + _ROOM_PER_LINE * lines) * (top - bottom))
     return ax
 

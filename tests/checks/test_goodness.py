@@ -17,7 +17,8 @@ from pyro_ising import (
     rejected_by_mple,
     statistics,
 )
-from tests.reference import assert_mean, assert_rate, curie_weiss_log_weights, exact_draws, frustrated
+from pyro_ising.checks import calibration
+from tests.reference import assert_mean, assert_rate, curie_weiss_log_weights, exact_draws, frustrated, law, states
 
 LATTICE = Topology.grid(16, 16)
 
@@ -40,7 +41,8 @@ def test_a_single_network_is_calibrated_where_the_plug_in_test_is_not():
 def test_a_small_network_whose_fits_often_land_in_the_ordered_phase_keeps_its_level():
     club = Topology.from_networkx(nx.karate_club_graph())
     statistic = neighbor_correlation(club, 2)
-    tests = [goodness_of_fit(x, fit(x, club, tied=True), statistic) for x in Ising(club, 0.15).sample((150,))]
+    fits = [(x, fit(x, club, tied=True)) for x in Ising(club, 0.15).sample((150,))]
+    tests = [goodness_of_fit(*pair, statistic, replicates=199) for pair in fits]
     assert_rate(sum(test.p_value <= 0.05 for test in tests), 150, 0.05)
 
 
@@ -128,11 +130,18 @@ def test_a_second_phase_that_the_rows_never_visit_does_not_disturb_the_test():
     lower_phase, tests = curie_weiss_log_weights(60, 1.9, 0.1)[:24].softmax(0), []
     for _ in range(12):
         data = torch.rand(1000, 60).argsort(-1) < torch.multinomial(lower_phase, 1000, replacement=True)[:, None]
-        fitted = fit(data, tied=True)
+        fitted = fit(data, tied=True, method="pseudo")
         tests.append(goodness_of_fit(data, fitted, lambda spins: (spins > 0).sum(-1) == 3, replicates=29))
     assert_calibrated(tests)
     assert all(test.null.std() < 0.03 for test in tests)
-    assert goodness_of_fit(data, fitted, statistics.means, method="plug_in", replicates=2).null.min() > 0.8
+    assert 0 < tests[0].held_rows <= 20
+    assert "within the data's phase" in str(tests[0])
+    assert "s phase" in tests[0]._repr_html_()
+    whole = goodness_of_fit(data, fitted, lambda spins: spins.mean(-1), method="plug_in", replicates=20)
+    counts = curie_weiss_log_weights(60, 60 * fitted.model.coupling[0].item(), fitted.model.field[0].item()).softmax(0)
+    assert_mean(whole.null, counts @ torch.linspace(-1, 1, 61).double())
+    assert whole.null.min() > 0.8
+    assert "phase" not in str(whole)
 
 
 @pytest.mark.parametrize("statistic", [statistics.pair_correlations, statistics.triplet_correlations])
@@ -157,8 +166,51 @@ def test_many_parameters_are_calibrated_within_the_datas_phase():
     lower_phase, tests = curie_weiss_log_weights(20, 1.7, 0.12)[:7].softmax(0), []
     for _ in range(10):
         data = torch.rand(4000, 20).argsort(-1) < torch.multinomial(lower_phase, 4000, replacement=True)[:, None]
-        tests.append(goodness_of_fit(data, fit(data), lambda spins: (spins > 0).sum(-1) ** 3, replicates=19))
+        fitted = fit(data, method="pseudo")
+        tests.append(goodness_of_fit(data, fitted, lambda spins: (spins > 0).sum(-1) ** 3, replicates=19))
     assert_calibrated(tests)
     # Within a phase the regression is on the sufficient statistics, so it leaves nothing of one of them.
-    total = goodness_of_fit(data, fit(data), lambda spins: spins.sum(-1), replicates=19)
+    total = goodness_of_fit(data, fitted, lambda spins: spins.sum(-1), replicates=19)
     assert (total.null - total.observed).abs().max() < 0.05 * (2.0 * data.sum(-1)).std() / 4000**0.5
+
+
+def two_kinds_of_rows():
+    """A table that no pairwise model fits, so that its likelihood and pseudo-likelihood peak far apart."""
+    return torch.rand(400, 10) < torch.where(torch.rand(400, 1) < 0.5, 0.01, torch.rand(400, 1))
+
+
+@pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_range_of_a_probability_is_the_models(tied):
+    data = two_kinds_of_rows()
+    test = goodness_of_fit(data, fit(data, tied=tied, method="pseudo"), statistics.active_counts, replicates=199)
+    assert ((test.null >= 0) & (test.null <= 1)).all()
+    expected = law(fit(data, tied=tied, method="exact").model) @ statistics.active_counts(states(10))
+    # Given the sufficient statistics, a share varies less than a binomial one.
+    assert ((test.null.mean(0) - expected).abs() < (expected / 400).sqrt()).all()
+    assert test.p_value.min() <= 0.05
+
+
+@pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
+def test_a_sufficient_statistic_tests_only_a_fit_that_does_not_match_it():
+    data = two_kinds_of_rows()
+    pseudo, exact = (fit(data, method=method) for method in ("pseudo", "exact"))
+    test = goodness_of_fit(data, pseudo, statistics.means, replicates=199)
+    assert test.p_value.max() <= 0.05
+    assert ((test.null.mean(0) - test.observed).sign() == (pseudo.model.mean - test.observed).sign()).all()
+    test = goodness_of_fit(data, exact, statistics.means, replicates=199)
+    assert (test.null == test.observed).all()
+    assert "impossible" in str(test)
+
+
+def test_an_event_that_the_data_and_the_model_both_lack_is_not_rejected():
+    data = Ising(Topology.complete(8), 0.0, -0.7).sample((300,))
+    test = goodness_of_fit(data, fit(data), statistics.active_counts, replicates=199)
+    assert (test.observed[-2:] == 0).all()
+    assert (test.p_value[-2:] == 1).all()
+
+
+def test_more_parameters_than_a_regression_affords_are_calibrated_on_the_score(monkeypatch):
+    monkeypatch.setattr(calibration, "_MOST_REGRESSORS", 0)
+    truth, statistic = Ising(Topology.complete(5), 0.15, 0.3), Multilinear(Topology.complete(5, order=3))
+    assert_calibrated([goodness_of_fit(x, fit(x), statistic, replicates=99) for x in exact_draws(truth, 60, 300)])
