@@ -74,8 +74,8 @@ class GoodnessOfFit(Ranked):
         if self.held_rows is None:
             return caveats
         detail = (
-            "The model also has a phase that no row visits, so the replicates avoid it, and the "
-            f'{self.held_rows} most extreme rows are held fixed. method="plug_in" tests the whole model.'
+            "The model also has a phase that no row visits, so the replicates avoid it, and the most extreme "
+            f'rows ({self.held_rows}) are held fixed. method="plug_in" tests the whole model.'
         )
         return [Caveat("Tested within the data's phase", detail), *caveats]
 
@@ -96,9 +96,8 @@ class GoodnessOfFit(Ranked):
         detail = "That happens to a value that the sufficient statistics fix, or that has few outcomes."
         if stuck.all():
             return [impossible(level, "the statistic hardly varies among data sets like this one", detail)]
-        return [Caveat(f"{int(stuck.sum())} of {len(stuck)} values vary too little to test", detail)] * bool(
-            stuck.any()
-        )
+        headline = f"{int(stuck.sum())} of {len(stuck)} values vary too little to test"
+        return [Caveat(headline, detail)] if stuck.any() else []
 
 
 @torch.no_grad()
