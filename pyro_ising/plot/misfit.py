@@ -75,6 +75,7 @@ def histogram(check: Check | Comparison, which: str | int | None = None, *, ax: 
     if np.ptp(simulated[:, position]) == 0:
         ax.set_xticks(np.unique([simulated[0, position], observed[position]]))
         ax.update_datalim([(edges[0], 0), (edges[-1], 0)])
+        ax.autoscale_view()
     ax.axvline(observed[position], color=NEGATIVE, lw=2, label=f"observed, p = {p_values[position]:.3g}")
     ax.set_xlabel("difference in " * isinstance(check, Comparison) + names[position], **LITERAL)
     ax.set_ylabel("simulated data sets")
@@ -115,7 +116,7 @@ def bands(check: Check, *, level: float = 0.95, sort: bool = False, ax: Axes | N
     if count <= MOST_LABELS and len({name.partition("[")[0] for name in check.names}) > 1:
         ax.set_xticks(places, list(map(node_text, check.names)), rotation=90, fontsize=font_size(count), **LITERAL)
     else:
-        ax.locator_params("x", integer=True)
+        ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.set_xlabel("rank of the model's median" if sort else "position in the statistic")
     ax.set_ylabel("value")
     bottom, top = ax.get_ylim()
