@@ -207,5 +207,5 @@ _kind(
     _posterior,
 )
 
-_kind("goodness of fit", GoodnessOfFit, "observed null calibrated names coding")
+_kind("goodness of fit", GoodnessOfFit, "observed null calibrated names coding states held_rows")
 _kind("predictive check", PredictiveCheck, "observed replicated names coding")
