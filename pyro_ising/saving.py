@@ -179,7 +179,7 @@ _kind(
 _kind("design", Design, "graph tied has_intercept per_node features to_raw")
 _kind("estimate", Estimate, "theta ridge free separated converged")
 _kind("gap", Gap, "size tolerance summary")
-_kind("finish", Finish, "method gap")
+_kind("finish", Finish, "method gap restored")
 _kind("all terms", AllTerms, "field positive method tied")
 _kind("decimation", Decimation, "field positive method rule")
 _kind("joint lasso", JointLasso, "field positive gamma folds penalty")

@@ -37,10 +37,12 @@ class Finish(NamedTuple):
     Attributes:
         method: The method that gave it.
         gap: That of the pseudo-likelihood's model, if it was checked.
+        restored: How many terms that selection dropped the likelihood needed back.
     """
 
     method: str
     gap: Gap | None = None
+    restored: int = 0
 
     @property
     def is_stranded(self) -> bool:

@@ -24,7 +24,9 @@ def read_dataset(
     covariates: Data = None,
     positive: Hashable = None,
     rows_are_networks: bool = False,
+    to_fit: bool = True,
 ) -> Dataset:
+    """Rows that aren't `to_fit` a model are only scored, so they needn't show every column or covariate vary."""
     topology = None if topology is None else as_topology(topology)
     table = read_spins(data, topology, positive=positive)
     topology = topology or Topology.complete(table.labels)
@@ -46,10 +48,16 @@ def read_dataset(
         table.coding,
         is_single_network,
     )
+    if not to_fit:
+        return dataset
+    if dataset.covariates is not None:
+        _require_separable(dataset.covariates)
     return _without_empty_rows(dataset) if dataset.is_incomplete else dataset
 
 
-def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None, covariates: Data = None) -> Dataset:
+def read_like(
+    own: Dataset, positive: Hashable, data: Data, weights: Data = None, covariates: Data = None, *, to_fit: bool = True
+) -> Dataset:
     """New data, read as `own` were. The covariates carry over unless new ones are given."""
     # Draws from the model are already spins, whatever coding the first data had.
     are_spins = isinstance(data, Tensor) and bool((data == -1).any()) and own.coding[1] != -1
@@ -57,11 +65,14 @@ def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None
         data,
         own.topology,
         weights=weights,
-        covariates=covariates,
+        covariates=_like_own_covariates(covariates, own),
+        to_fit=to_fit,
         positive=None if are_spins else positive,
         rows_are_networks=own.is_single_network,
     )
-    if covariates is not None:
+    if dataset.covariates is not None:
+        if not to_fit:
+            _require_same_covariates(dataset.covariates.labels, own.covariates.labels if own.covariates else ())
         return dataset
     if own.withheld and own.withheld.has_covariates:
         raise ValueError(
@@ -74,6 +85,20 @@ def read_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None
             "Pass covariates for the new rows."
         )
     return replace(dataset, covariates=own.covariates)
+
+
+def _like_own_covariates(covariates: Data, own: Dataset) -> Data:
+    """A frame with the fit's own covariates, in their order. They are matched by name if the fit's had names."""
+    labels = own.covariates.labels if own.covariates else ()
+    if hasattr(covariates, "columns") and set(covariates.columns) == set(labels):
+        return covariates[list(labels)]
+    return covariates
+
+
+def _require_same_covariates(given: tuple[Hashable, ...], own: tuple[Hashable, ...]) -> None:
+    are_named = all(labels != tuple(range(len(labels))) for labels in (given, own))
+    if given != own and (are_named or len(given) != len(own)):
+        raise ValueError(f"covariates must have the fit's columns ({preview(own) or 'none'}), got {preview(given)}.")
 
 
 def read_one_like(own: Dataset, positive: Hashable, data: Data, weights: Data = None) -> Dataset:
@@ -149,7 +174,7 @@ def _read_covariates(covariates: Data, data: Data, topology: Topology, spins: Te
     if hasattr(covariates, "to_frame"):
         covariates = covariates.to_frame()
     labels = tuple(covariates.columns) if hasattr(covariates, "columns") else None
-    if labels is not None and (rows == 1 or len(covariates) == nodes != rows):
+    if labels is not None and (len(covariates) == nodes != rows or rows == 1 < len(covariates)):
         order = match_labels("covariates", tuple(covariates.index.tolist()), topology)
         covariates = covariates if order is None else covariates.iloc[order]
     else:
@@ -170,7 +195,11 @@ def _read_covariates(covariates: Data, data: Data, topology: Topology, spins: Te
             f"covariates has shape {given}, but must be ({rows} rows, covariates), ({nodes} nodes, covariates) "
             "or (rows, nodes, covariates)."
         )
-    labels = labels or tuple(range(values.shape[-1]))
+    return Covariates(values, labels or tuple(range(values.shape[-1])))
+
+
+def _require_separable(covariates: Covariates) -> None:
+    values, labels = covariates
     flat = values.flatten(0, 1)
     for count, label in enumerate(labels, 1):
         centred = flat[:, :count] - flat[:, :count].mean(0)
@@ -181,4 +210,3 @@ def _read_covariates(covariates: Data, data: Data, topology: Topology, spins: Te
                 f"covariates' column {label!r} is constant or a combination of the ones before it, so its effect "
                 "can't be told apart. Drop it: field=True already supplies an intercept."
             )
-    return Covariates(values, labels)

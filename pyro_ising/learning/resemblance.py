@@ -29,11 +29,11 @@ _SUMMARIES = (
     "first principal score",
     "second principal score",
     "third principal score",
-    *["products of the principal scores"] * 6,
 )
 LEAST_UNTIED_ROWS = 10
 _MOST_ROWS = 8192  # whose means are good to 0.011 standard deviations
 _ERRORS_PER_TOLERANCE = 4.5  # sets the number of draws in a first look
+_FIRST_STRATA = 32
 _SAMPLER = Hasty(effort=0.25)
 
 
@@ -59,15 +59,10 @@ class Gap(NamedTuple):
 
 
 class Summaries:
-    """Up to five numbers for each state, standardised on some weighted rows `(rows, nodes)`.
+    """Up to five numbers for each state, standardised on some weighted rows `(rows, nodes)`."""
 
-    Maximum likelihood matches the means of all five. `with_products` adds what it can miss if terms are few.
-    """
-
-    def __init__(self, model: Parameters, spins: Tensor, weights: Tensor, with_products: bool = False) -> None:
+    def __init__(self, model: Parameters, spins: Tensor, weights: Tensor) -> None:
         self._model, shares = model.to(torch.float32), weights / weights.sum()
-        self._centre = shares.float() @ spins.float()
-        self._with_products = with_products
         axes = principal_axes(spins.float(), shares.float())
         self._directions = torch.cat([torch.ones_like(axes[:, :1]), axes], 1)
         values = self._raw(spins)
@@ -80,25 +75,20 @@ class Summaries:
         return (self._raw(spins) - self._mean) / self._sd
 
     def _raw(self, spins: Tensor) -> Tensor:
-        scores = (spins.float() @ self._directions - self._centre @ self._directions).double()
-        if self._with_products:
-            first, second = 1 + torch.triu_indices(scores.shape[1] - 1, scores.shape[1] - 1)
-            scores = torch.cat([scores, scores[:, first] * scores[:, second]], 1)
+        scores = (spins.float() @ self._directions).double()
         shared = self._model._replace(field=self._model.field[:1])
         return torch.cat([scores[:, :1], kernels.interaction(shared, spins.char()[None]).T, scores[:, 1:]], 1)
 
 
-def measure_gap(design: Design, data: Dataset, theta: Tensor, with_products: bool = False) -> Gap | None:
+def measure_gap(design: Design, data: Dataset, theta: Tensor) -> Gap | None:
     """For one data set, the same in every call. None if the rows are too few to compare with, as for one network."""
     size = float(data.size)
     if size < (LEAST_ROWS if design.tied else LEAST_UNTIED_ROWS) or not design.graph.num_terms:
         return None
     tolerance = tolerance_for(size)
     with private_seed():
-        rows = _some_rows(data.to("cpu"))
-        model = design.to("cpu").with_covariates(rows).model(theta[0].cpu())
         try:
-            gaps = _mean_gaps(model, rows, tolerance, with_products)
+            gaps = _mean_gaps(*some_rows(design, data, theta), tolerance)
         except MixingError:
             return Gap(math.inf, tolerance, "")
     return Gap(float(gaps.max()), tolerance, _SUMMARIES[int(gaps.argmax())])
@@ -122,25 +112,51 @@ def stratified_indices(weights: Tensor, count: int) -> Tensor:
     return torch.searchsorted(ends, marks, right=True).clamp(max=weights.shape[-1] - 1)
 
 
-def _some_rows(data: Dataset) -> Dataset:
+def some_rows(design: Design, data: Dataset, theta: Tensor) -> tuple[Parameters, Dataset]:
+    """Enough of one data set's rows to take means over, completed and on the CPU, and their model."""
+    data = data.to("cpu")
     # A row that counts many times needs as many completions.
     has_repeats_to_impute = data.is_incomplete and bool((data.weights > 1).any())
     if data.spins.shape[1] <= _MOST_ROWS and not has_repeats_to_impute:
-        return data.select_rows(data.weights[0].nonzero()[:, 0])
-    count = min(math.ceil(float(data.size)), _MOST_ROWS)
-    rows = data.select_rows(stratified_indices(data.weights[0], count))
-    return replace(rows, weights=(data.size / count).expand(1, count))
+        rows = data.select_rows(data.weights[0].nonzero()[:, 0])
+    else:
+        count = min(math.ceil(float(data.size)), _MOST_ROWS)
+        rows = data.select_rows(stratified_indices(data.weights[0], count))
+        rows = replace(rows, weights=(data.size / count).expand(1, count))
+    model = design.to("cpu").with_covariates(rows).model(theta[0].cpu())
+    if rows.is_incomplete:
+        rows = replace(rows, spins=draw_missing(model, rows.spins[0], 1).transpose(0, 1))
+    return model, rows
 
 
-def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float, with_products: bool) -> Tensor:
-    spins = draw_missing(model, rows.spins[0], 1)[:, 0] if rows.is_incomplete else rows.spins[0]
-    summaries = Summaries(model, spins, rows.weights[0], with_products)
+def draws_like(model: Parameters, rows: Dataset, count: int, strata: int) -> Tensor:
+    """At least `count` draws `(strata, each, nodes)`. If fields vary by row, a stratum is one row of like fields."""
+    each = math.ceil(count / strata)
+    if model.num_sets == 1:
+        return draw_in_equilibrium(model, strata * each).view(strata, each, -1)
+    fields, weights = model.field.float(), rows.weights[0]
+    order = (fields @ principal_axes(fields, (weights / rows.size).float())[:, 0]).argsort(stable=True)
+    # Each set costs the sampler far more than a draw does, so equal ones are drawn together.
+    chosen = model.field[order[stratified_indices(weights[order], strata)]]
+    distinct, owners, repeats = chosen.unique_consecutive(dim=0, return_inverse=True, return_counts=True)
+    if len(distinct) * repeats.max() > 4 * strata:
+        return draw_in_equilibrium(model._replace(field=chosen), each)
+    drawn = draw_in_equilibrium(model._replace(field=distinct), int(repeats.max()) * each)
+    turns = torch.arange(strata) - (repeats.cumsum(0) - repeats)[owners]
+    return torch.unflatten(drawn, 1, (-1, each))[owners, turns]
+
+
+def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float) -> Tensor:
+    """A second, closer look follows if the first leaves any doubt."""
+    summaries = Summaries(model, rows.spins[0], rows.weights[0])
     count = math.ceil((_ERRORS_PER_TOLERANCE / tolerance) ** 2)
-    for draws in (count, 4 * count):
-        like_rows = model.select_sets(stratified_indices(rows.weights[0], draws))
-        values = summaries(draw_in_equilibrium(like_rows, draws // like_rows.num_sets).flatten(0, 1))
-        gaps, doubt = values.mean(0).abs(), 2 * values.std(0) / math.sqrt(draws)
-        if (gaps + doubt < tolerance).all() or (gaps - doubt > tolerance).any():
+    for draws, strata in ((count, _FIRST_STRATA), (4 * count, count)):
+        spins = draws_like(model, rows, draws, strata)
+        means = summaries(spins.flatten(0, 1)).view(*spins.shape[:2], -1).mean(1)
+        # Neighbouring strata differ by little but noise.
+        errors = (means.diff(dim=0).square().mean(0) / (2 * strata)).sqrt()
+        gaps = means.mean(0).abs()
+        if (gaps + 2 * errors < tolerance).all() or (gaps - 4 * errors > tolerance).any():
             break
     return gaps
 

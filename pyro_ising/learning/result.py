@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sized
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,13 +20,15 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import constant_nodes
 from pyro_ising.learning.finishing import LIKELIHOOD, Finish
+from pyro_ising.learning.lost_dependence import Discrepancy
 from pyro_ising.learning.objective import DENSE_LIMIT
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.reading import read_like, read_one_like
 from pyro_ising.learning.recipe import NAMES, Recipe, Result
-from pyro_ising.learning.resemblance import Gap, measure_gap
+from pyro_ising.learning.resemblance import measure_gap
 from pyro_ising.learning.tables import observed_shares
 from pyro_ising.learning.uncertainty import standard_errors
+from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.spins import Data
 from pyro_ising.topology import Label, Term
 from pyro_ising.validation import preview
@@ -236,34 +239,42 @@ class Fit(Displayed):
     @cached_property
     def _simulation_notes(self) -> tuple[str, ...]:
         """A model that wasn't checked while it was fitted is checked when its notes are first read."""
-        notes, wide = [], list[Gap]()
+        notes, wide = [], list[str]()
         if mended := [each for each in self.finishes if each.gap and each.method != "pseudo"]:
             notes.append(
                 f"{self._how_many(mended)}the pseudo-likelihood's model didn't reproduce the data ({mended[0].gap}), "
                 f"so the fit went on to {NAMES[mended[0].method]}."
             )
+        if restored := [each.restored for each in self.finishes if each.restored]:
+            notes.append(
+                f"{self._how_many(restored)}the chosen terms left groups of spins independent that aren't, so it took "
+                f"back {restored[0]} more. Those stand in for many weak ones, and others would serve as well."
+            )
         for position, method in enumerate(self._methods):
-            if method != "pseudo" or not self.finishes:
-                one = slice(position, position + 1)
-                gap = measure_gap(
-                    self.design,
-                    self.data.select(one),
-                    self.estimate.theta[one],
-                    with_products=method in ("exact", "sampled"),
-                )
-                wide += [gap] if gap and gap.is_too_wide else []
+            one = slice(position, position + 1)
+            case = self.design, self.data.select(one), self.estimate.theta[one]
+            gap = measure_gap(*case) if method != "pseudo" or not self.finishes else None
+            if gap and gap.is_too_wide:
+                wide.append(f"{gap}. {self._remedy}")
+            elif gap and method in ("exact", "sampled") and not self._has_all_pairs:
+                with suppress(MixingError):
+                    if Discrepancy(*case).is_too_wide:
+                        wide.append("its terms are too few to carry their dependence. To simulate, fit all the pairs.")
         if wide:
-            notes.append(f"{self._how_many(wide)}the model doesn't reproduce the data: {wide[0]}. {self._remedy}")
+            notes.append(f"{self._how_many(wide)}the model doesn't reproduce the data: {wide[0]}")
         return tuple(map(_capitalised, notes))
+
+    @property
+    def _has_all_pairs(self) -> bool:
+        graph = self.design.graph
+        return not self.design.tied and int((graph.orders == 2).sum()) == math.comb(graph.num_nodes, 2)
 
     @property
     def _remedy(self) -> str:
         if {"exact", "sampled"} & set(self._methods):
-            if not (self.design.per_node and self.design.has_intercept):
-                return "No values of these parameters can. The data need a field for each node."
-            if self.design.graph.num_terms < math.comb(self.design.graph.num_nodes, 2):
-                return "These terms are too few to carry that dependence. To simulate, fit all the pairs."
-            return "The rows are too few for so many terms. Choose fewer, as decimate does."
+            if self.design.per_node and self.design.has_intercept:
+                return "The rows are too few to pin down so many terms, and the prior holds them back."
+            return "No values of these parameters do. A field for each node and a coupling for each term would."
         given = {
             "tied=True": self.design.tied,
             "field=False": not self.recipe.field,
@@ -293,7 +304,7 @@ class Fit(Displayed):
             >>> fitted.log_likelihood([[1, 1], [1, -1], [-1, 1], [-1, -1]]).exp().sum()
             tensor(1.0000)
         """
-        rows = self.read(data, covariates=covariates)
+        rows = read_like(self.data, self.recipe.positive, data, None, covariates, to_fit=False)
         if covariates is None and self.data.varies_by_row and not rows.has_rows_of(self.data):
             raise ValueError("The fit has covariates about its own rows, and these are others. Pass their covariates.")
         return scoring.log_likelihood(self.design, self.estimate.theta.view(*self.data.batch_shape, -1), rows, stderr)

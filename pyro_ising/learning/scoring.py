@@ -17,19 +17,15 @@ from pyro_ising.validation import broadcast_batches
 
 def log_likelihood(design: Design, theta: Tensor, data: Dataset, stderr: float | None) -> Tensor:
     """Values `(..., rows)` for estimates `(..., size)` and data sets, whose batch shapes broadcast."""
-    if (design.features.shape[-1] - design.has_intercept) != (len(data.covariates.labels) if data.covariates else 0):
-        raise ValueError(f"covariates must have the fit's {design.features.shape[-1] - design.has_intercept} columns.")
     shape = broadcast_batches(fit=theta.shape[:-1], data=data.batch_shape)
     stderr = min(max(0.01, design.graph.num_nodes / 5000), 0.1) if stderr is None else stderr
     rows, thetas = data.to("cpu"), theta.cpu().view(-1, design.size)
-    # Empty rows were read as rows of no weight.
-    spins = rows.spins.masked_fill(rows.weights[..., None] == 0, torch.nan)
-    tables = spins[torch.arange(len(spins)).view(data.batch_shape).expand(shape).flatten()]
+    tables = rows.spins[torch.arange(len(rows.spins)).view(data.batch_shape).expand(shape).flatten()]
     owners = torch.arange(len(thetas)).view(theta.shape[:-1]).expand(shape).flatten()
     design, scores = design.to("cpu").with_covariates(rows), tables.new_empty(tables.shape[:2])
     for position, own in enumerate(thetas):
         scores[owners == position] = _scored(design.model(own), tables[owners == position], stderr).to(scores)
-    return scores.view(*shape, *[-1] * (not data.is_single_network)).to(data.spins.device)
+    return scores.view(shape if data.is_single_network else (*shape, -1)).to(data.spins.device)
 
 
 def _scored(model: Parameters, tables: Tensor, stderr: float) -> Tensor:

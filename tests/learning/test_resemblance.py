@@ -3,6 +3,7 @@
 import math
 import pickle
 import threading
+import warnings
 from functools import partial
 
 import numpy as np
@@ -172,10 +173,39 @@ def test_each_kind_of_vote_keeps_its_share():
     assert_close(shares, shares_of_kinds(votes, party), atol=0.03, rtol=0)
 
 
+def test_decimation_takes_back_the_terms_that_join_two_parties():
+    party = torch.where(torch.arange(24) < 12, 1.0, -1.0)
+    votes = torch.stack([party, -party, party.abs()])[torch.multinomial(torch.tensor([0.5, 0.3, 0.2]), 600, True)]
+    votes = votes.where(torch.rand_like(votes) > 0.03, -votes)
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        fitted, chosen = decimate(votes), decimate(votes, method="exact")
+    errors = [
+        shares_of_kinds(each.model.sample((20_000,)), party) - shares_of_kinds(votes, party)
+        for each in (fitted, chosen)
+    ]
+    assert errors[0].abs().max() < 0.03 < 0.06 < errors[1].abs().max()
+    assert set(chosen.model.topology.terms) < set(fitted.model.topology.terms)
+    assert "took back" in repr(fitted)
+    assert fitted.path.num_terms[fitted.path.chosen] == chosen.model.topology.num_terms
+
+
+@pytest.mark.parametrize("levels", [2, 1000], ids=["groups", "continuous"])
+def test_the_check_follows_covariates_about_rows(levels):
+    z = torch.randint(levels, (2000, 2)) / (levels - 1)
+    data = Ising(Topology.grid(2, 3), 0.2, 2 * z @ torch.randn(2, 6)).sample()
+    fitted = fit(data, covariates=z)
+    assert fitted.method == "pseudo"
+    shifted = fitted.estimate.theta.clone()
+    fitted.design.field_coefficients(shifted)[:, 0] += 0.4
+    sums = Ising(fitted.model.topology, fitted.model.coupling, fitted.model.field + 0.4).mean.sum(1)
+    expected = float((sums.mean() - data.sum(1).mean()) / data.sum(1).std())
+    assert resemblance.measure_gap(fitted.design, fitted.data, shifted).size > expected - 4 / math.sqrt(500) > 0
+
+
 def test_terms_that_cannot_carry_the_dependence_are_noted():
     votes, party = two_parties(nodes=12)
     within = Topology(12, [(u, v) for u, v in Topology.complete(12).terms if party[u] == party[v]])
-    assert "too few to carry that dependence" in repr(fit(votes, within, method="exact"))
+    assert "too few to carry their dependence" in repr(fit(votes, within, method="exact"))
     assert fit(votes, method="exact").notes == ()
 
 
@@ -295,8 +325,24 @@ def test_log_likelihood_sums_missing_cells_out_and_follows_covariates():
     assert_close(fitted.log_likelihood(data)[:40], fitted.log_likelihood(data[:40], covariates=z[:40]))
     with pytest.raises(ValueError, match="Pass their covariates"):
         fitted.log_likelihood(data.flip(0))
-    with pytest.raises(ValueError, match="covariates must have"):
+    with pytest.raises(ValueError, match="the fit's columns"):
         fitted.log_likelihood(data, covariates=torch.randn(300, 2))
+
+
+def test_any_rows_can_be_scored():
+    z = pd.DataFrame({"age": torch.randn(300).numpy(), "group": np.arange(300) % 2})
+    data = pd.DataFrame(Ising(Topology.complete(4), 0.2, torch.tensor(z.to_numpy()).sum(1, True)).sample().numpy())
+    fitted = fit(data, covariates=z)
+    whole = fitted.log_likelihood(data)
+    assert_close(fitted.log_likelihood(data, covariates=z[["group", "age"]]), whole)
+    assert_close(fitted.log_likelihood(data[::2], covariates=z[::2]), whole[::2])
+    assert_close(fitted.log_likelihood(data[7:8], covariates=z[7:8]), whole[7:8])
+    with pytest.raises(ValueError, match="the fit's columns"):
+        fitted.log_likelihood(data, covariates=z.rename(columns={"age": "height"}))
+    plain = fit(data)
+    assert_close(plain.log_likelihood(data.iloc[3]), plain.log_likelihood(data)[3])
+    either = torch.stack([plain.log_likelihood(data.replace({0: {-value: value}})) for value in (1, -1)])
+    assert_close(plain.log_likelihood(data.mask(np.tile(np.arange(4) == 0, (300, 1)))), either.logsumexp(0))
 
 
 def test_log_likelihood_broadcasts_batches():
