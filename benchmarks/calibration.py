@@ -108,7 +108,7 @@ def quadrature():
 
 def network():
     truths = tied_truths(LATTICE, 0.25, 0.05, 1)
-    study("One 40×40 network, by NUTS", by_nuts, partial(tied_model, LATTICE), truths, 120)
+    study("One 40×40 network, by NUTS", by_nuts, partial(tied_model, LATTICE), truths, 500)
 
 
 def guards():
