@@ -77,23 +77,35 @@ def watch_stray(score: Tensor, ising: Any, callers: Callers) -> None:
 
     Only the backward pass can tell `pyro.factor` from a score that is merely recorded.
     """
-
-    def refuse(_: object = None) -> NoReturn:
-        raise ValueError(
-            "An Ising was scored by pseudo-likelihood where there is nothing to adjust: in pyro.factor, or inside "
-            "another distribution. The posterior would have the wrong width. Observe it with "
-            'pyro.sample(name, Ising(...), obs=data), or pass likelihood="exact" for a small or thin model. For the '
-            'raw posterior, pass likelihood="pseudo" and run MCMC on the model as it is.'
-        )
-
     is_stray = callers.site is None or base_of(callers.site["fn"]) is not ising
     if is_stray and score.requires_grad and (callers.is_corrected or ising.has_default_likelihood):
-        if not torch.jit.is_tracing():
-            score.register_hook(refuse)
-            if callers.potential is not None:
-                callers.potential._ising_watched = True
-        elif not getattr(callers.potential, "_ising_watched", False):
-            refuse()  # a trace drops hooks, and given initial_params no plain pass comes first
+        if torch.jit.is_tracing():
+            # In the trace, whatever reads the score from here on reads the watched copy.
+            watched = _TracedWatch.apply(score)  # type: ignore[no-untyped-call]
+            torch._C._set_value_trace(score, torch._C._get_value_trace(watched))  # type: ignore[attr-defined]
+        else:
+            score.register_hook(_refuse_stray)
+
+
+def _refuse_stray(_: Tensor) -> NoReturn:
+    raise ValueError(
+        "An Ising was scored by pseudo-likelihood where there is nothing to adjust: in pyro.factor, or inside "
+        "another distribution. The posterior would have the wrong width. Observe it with "
+        'pyro.sample(name, Ising(...), obs=data), or pass likelihood="exact" for a small or thin model. For the '
+        'raw posterior, pass likelihood="pseudo" and run MCMC on the model as it is.'
+    )
+
+
+class _TracedWatch(torch.autograd.Function):
+    """The hook as an operation, since a jit trace drops hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, score: Tensor) -> Tensor:
+        return score.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+        _refuse_stray(gradient)
 
 
 def _scorer(callers: Callers) -> Scorer:

@@ -265,6 +265,26 @@ def test_a_score_in_a_factor_is_refused_unless_a_likelihood_is_named(observe):
     assert calibrate(model, data, "exact", observe) is model
 
 
+def recorded_in_a_plate(ising, data):
+    with pyro.plate("scores", len(data)):
+        pyro.deterministic("score", ising.log_prob(data), event_dim=0)
+    plain(ising, data)
+
+
+@pytest.mark.parametrize("topology", [SMALL, WIDE])
+def test_under_jit_with_a_given_start_a_recorded_score_runs_and_a_factor_is_refused(topology):
+    def run(observe):
+        kernel = infer.NUTS(model, jit_compile=True, ignore_jit_warnings=True, max_tree_depth=2)
+        start = {"coupling": torch.tensor(0.0), "field": torch.tensor(0.0)}
+        infer.MCMC(kernel, 2, 2, initial_params=start, disable_progbar=True).run(data, None, observe)
+
+    data = draws(topology)
+    run(beside_others)
+    run(recorded_in_a_plate)
+    with pytest.raises(ValueError, match=r"pyro\.factor"):
+        run(as_factor)
+
+
 def two_groups(ising, data):
     plain(dist.MaskedMixture(KEEP, ising, Ising(WIDE, 0.0)), data)
 
