@@ -1,6 +1,7 @@
 """The refusals where scores under different parameters compete, and the models that they must let through."""
 
 import itertools
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -463,6 +464,156 @@ def test_a_plate_read_as_terms_or_nodes_is_refused(run, parameter, likelihood):
     with pytest.raises(ValueError, match=rf"'groups'.*{parameter}\[\.\.\., None\]"):
         run(model, data, True)
     run(model, data, False)
+
+
+def vector(name, *shape):
+    return pyro.sample(name, PRIOR.expand(shape).to_event(len(shape)))
+
+
+EIGHT = torch.linspace(-0.3, 0.3, 8)
+# From a value for each member of a plate, and one for each node or term.
+EIGHT_OF_EACH = {
+    "coupling": lambda own, each: (own[..., None], each),
+    "field": lambda own, each: (each, own[..., None]),
+    "sum": lambda own, each: (each + own[..., None], EIGHT),
+    "walk at one node": lambda own, each: (each, own.cumsum(0)[..., None] * torch.eye(8)[0]),
+}
+ALGORITHMS = {
+    "SVI": svi,
+    "particles": lambda *args: svi(*args, elbo=particles),
+    "NUTS": mcmc(infer.NUTS, max_tree_depth=1),
+    "Exchange": mcmc(Exchange, steps=1),
+    "calibrate": calibrate,
+    "Predictive": lambda model, data: infer.Predictive(model, num_samples=8, parallel=True)(None),
+}
+
+
+@pytest.mark.parametrize("run", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.parametrize("parameters", EIGHT_OF_EACH.values(), ids=EIGHT_OF_EACH)
+def test_sizes_that_only_coincide_are_let_through(run, parameters):
+    def grouped(data, rows, dim, likelihood=None):
+        each = vector("each", 8)
+        with pyro.plate("groups", 8, dim=dim):
+            ising = Ising(RING, *parameters(pyro.sample("own", PRIOR), each), likelihood=likelihood)
+            with pyro.plate("rows", rows, dim=-3 - dim):
+                pyro.sample("spins", ising, obs=data)
+
+    def batch(data):
+        each = vector("each", 8)
+        with pyro.plate("rows", 8):
+            pyro.sample(
+                "spins", Ising(RING, *parameters(pyro.sample("own", PRIOR), each), likelihood="exact"), obs=data
+            )
+
+    def network(data):
+        pyro.sample("spins", Ising(RING, *parameters(pyro.sample("own", PRIOR), vector("each", 8))), obs=data)
+
+    shapes = {
+        partial(grouped, rows=24, dim=-1): (24, 8, 8),
+        partial(grouped, rows=8, dim=-2, likelihood="exact"): (8, 8, 8),
+        batch: (8, 8),
+        network: (8,),
+    }
+    for model, shape in shapes.items():
+        pyro.clear_param_store()
+        run(model, coins(*shape))
+
+
+def over_rows(field, rows=200, **options):
+    def model(data):
+        coupling, fields = pyro.sample("coupling", PRIOR), field(rows)
+        with pyro.plate("rows", rows):
+            pyro.sample("spins", Ising(GRID, coupling[..., None], fields, **options), obs=data)
+
+    return model, coins(rows, 9)
+
+
+def correlated(size):
+    places = torch.arange(size)
+    return vector("effects", size) @ torch.linalg.cholesky(0.75 ** (places[:, None] - places).abs()).T
+
+
+def as_field(values):
+    return values.reshape(*values.shape[:-2], -1, 1)  # particles bring an axis of length 1 for the rows
+
+
+def covariates(rows, count):
+    return torch.randn(rows, count, generator=torch.Generator().manual_seed(0))
+
+
+def plated_basis(rows):
+    with pyro.plate("knots", 8):
+        weights = pyro.sample("weights", PRIOR)
+    return as_field((1 - (torch.linspace(0, 7, rows)[:, None] - torch.arange(8)).abs()).relu() @ weights)
+
+
+CORRELATED = {
+    "autoregression": lambda rows: as_field(correlated(rows)),
+    "walk": lambda rows: as_field(vector("effects", rows).cumsum(-1)),
+    "bounded walk": lambda rows: as_field(vector("effects", rows).cumsum(-1).tanh()),
+    "loop": lambda rows: as_field(torch.stack([vector(f"effects {row}") for row in range(rows)]).cumsum(0)),
+    "groups": lambda rows: as_field(correlated(rows // 5).repeat_interleave(5, -1)),
+    "walk for each node": lambda rows: vector("effects", rows, 9).cumsum(-2),
+}
+GLOBAL = {
+    "slopes": lambda rows: as_field(covariates(rows, 12) @ vector("slopes", 12)),
+    "basis": lambda rows: as_field((torch.linspace(0, 3, rows)[:, None] * torch.arange(20)).cos() @ vector("w", 20)),
+    "plated basis": plated_basis,
+    "slopes for each node": lambda rows: covariates(rows, 12) @ vector("slopes", 12, 9),
+    "correlated slopes for each node": lambda rows: covariates(rows, 12) @ vector("slopes", 12, 9).cumsum(-1),
+    "correlated nodes": lambda rows: vector("fields", 50) @ covariates(50, 9),
+}
+
+
+@pytest.mark.parametrize("field", CORRELATED.values(), ids=CORRELATED)
+def test_correlated_effects_with_few_rows_for_each_value_are_refused(field):
+    with pytest.raises(ValueError, match=r"'effects.*only about \S+ row"):
+        svi(*over_rows(field))
+    svi(*over_rows(field, likelihood="pseudo"))
+
+
+@pytest.mark.parametrize("run", [ALGORITHMS[name] for name in ("particles", "NUTS", "calibrate")])
+def test_every_algorithm_counts_the_rows_of_correlated_effects(run):
+    with pytest.raises(ValueError, match=r"'effects'.*only about 1 row"):
+        run(*over_rows(CORRELATED["autoregression"], 1000))
+
+
+@pytest.mark.parametrize("rows", [12, 50, 200])
+@pytest.mark.parametrize("field", GLOBAL.values(), ids=GLOBAL)
+def test_global_values_that_share_rows_are_let_through(field, rows):
+    svi(*over_rows(field, rows))
+
+
+def test_correlated_groups_with_many_rows_are_let_through():
+    svi(*over_rows(lambda rows: vector("effects", 80, 9).cumsum(0).cumsum(1).repeat_interleave(25, 0) / 100, 2000))
+
+
+def written_in_place(first, second):
+    both = torch.zeros(len(first), 2)
+    both[:, 0], both[:, 1] = first, second
+    return both
+
+
+PACKINGS = {
+    "stack": lambda *columns: torch.stack(columns, -1),
+    "arithmetic": lambda *columns: (torch.stack(columns).T * torch.tensor([0.5, 2.0])).tanh().double().float(),
+    "indexing": lambda first, second: torch.cat([second[:, None], first[:, None]], -1)[:, [1, 0]],
+    "in place": written_in_place,
+}
+
+
+@pytest.mark.parametrize("pack", PACKINGS.values(), ids=PACKINGS)
+@pytest.mark.parametrize("prior", [PRIOR, COIN], ids=["continuous", "discrete"])
+def test_latents_packed_into_one_tensor_are_told_apart(pack, prior):
+    def model(data, column):
+        coupling = pyro.sample("coupling", PRIOR)
+        with pyro.plate("rows", len(data)):
+            both = pack(coupling.expand(len(data)), pyro.sample("local", prior))
+            pyro.sample("spins", Ising(GRID, both[:, column, None]), obs=data)
+
+    importance(lambda data: model(data, 0), coins(30, 9))
+    with pytest.raises(ValueError, match="'local'"):
+        importance(lambda data: model(data, 1), coins(30, 9))
 
 
 def test_a_value_passed_as_it_is_is_refused_in_simulation_too():

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, mode
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ _VALUES_TRIED = 16
 _CLASSES_TRIED = 8
 # Outside a plate, values are local only if this many of them have rows of their own. Two may be two networks' globals.
 _LEAST_UNPLATED_GROUPS = 8
+# Up to this many values that share their rows are global, such as slopes or the weights of a basis.
+_MOST_GLOBAL_VALUES = 20
+_MOST_REDRAWS = 64
 
 Chosen = Callable[[Record], bool]
 
@@ -39,6 +42,7 @@ class _Reach(NamedTuple):
     rows: set[tuple[Any, int]]
     weight: float  # how many rows those stand for
     spins: float
+    breadth: float  # the share of the couplings or fields
 
 
 class Dependence:
@@ -68,7 +72,9 @@ class Dependence:
         for family in self._families(records):
             rows = self._rows_by_plates(family[0], records) or self._rows_by_trial(family, records)
             if rows is not None:
-                return family[0]["name"], rows
+                # A global may have the same shape as the sites of a loop, and isn't the one to blame.
+                stem = mode(without_numbers(site["name"]) for site in family)
+                return next(site["name"] for site in family if without_numbers(site["name"]) == stem), rows
         return None
 
     def misread_parent(self) -> tuple[str, str, Any] | None:
@@ -77,13 +83,9 @@ class Dependence:
             for name in sorted(record.parents):
                 latent = self.base.latents[name]
                 for part, frame in misreadable(record.view, latent):
-                    moved = self._moved({name: 0}, {key: record}) if not is_discrete(latent) else {}
-                    if key not in moved:
-                        continue
-                    change = with_batch_axes(moved[key][part].abs(), record.view.event_dims - frame.dim)
-                    strong = change > change.max() / 2
-                    axis = frame.dim - record.view.event_dims - 1
-                    if _is_only_first(strong, axis + 1) and not _is_only_first(strong, axis):
+                    if not is_discrete(latent) and all(
+                        self._lands_one_axis_late(latent, frame, member, key, part) for member in (0, frame.size - 1)
+                    ):
                         return ("coupling", "field")[part], name, frame
         return None
 
@@ -105,9 +107,24 @@ class Dependence:
                 return str(key[0])
         return None
 
-    def _moved(self, changes: dict[str, int], records: dict[Any, Record]) -> dict[Any, list[Tensor]]:
+    def _lands_one_axis_late(self, latent: Any, frame: Any, member: int, key: Any, part: int) -> bool:
+        """Whether a member's value moves the parameter at its own place on the next axis, and not on the plate's."""
+        record, batch_shape = self.base.records[key], latent["fn"].batch_shape
+        element = member * math.prod(batch_shape[frame.dim :][1:]) * latent["fn"].event_shape.numel()
+        if element >= latent["value"].numel() or key not in (
+            moved := self._moved({key: record}, {latent["name"]: element})
+        ):
+            return False
+        change = with_batch_axes(moved[key][part].abs(), record.view.event_dims - frame.dim)
+        strong = change > change.max() / 2
+        axis = frame.dim - record.view.event_dims - 1
+        return _is_only_at(strong, axis + 1, member) and not _is_only_at(strong, axis, member)
+
+    def _moved(
+        self, records: dict[Any, Record], changes: dict[str, int] | None = None, redraws: dict[str, int] | None = None
+    ) -> dict[Any, list[Tensor]]:
         """The changes in coupling and field, of the records that have any."""
-        other = Probe(self._program, changes).records if self._is_repeatable else {}
+        other = Probe(self._program, changes, redraws=redraws).records if self._is_repeatable else {}
         moved = {}
         for key in records.keys() & other.keys():
             pairs = list(zip(_parameters(records[key]), _parameters(other[key]), strict=True))
@@ -132,10 +149,7 @@ class Dependence:
         rows = spins = 0.0
         for record in records.values():
             if latent["name"] in record.parents:
-                data, event_dims = record.view.site["value"], record.view.event_dims
-                plates = shared_plates(record.view.site, latent)
-                # The data don't vary along a plate of particles.
-                groups = math.prod(f.size for f in plates if _size(data, f.dim - event_dims - 1) > 1)
+                data, groups = record.view.site["value"], math.prod(_plate_sizes(record, latent, of_data=True))
                 if groups == 1:
                     return None
                 count = float(_row_counts(record, latent).sum()) / groups
@@ -145,9 +159,8 @@ class Dependence:
     def _rows_by_trial(self, family: list[Any], records: dict[Any, Record]) -> float | None:
         """The same for any other layout, such as `effects[group]` or a sequential plate."""
         latent, size = family[0], family[0]["value"].numel()
-        least_groups = 2 if latent["cond_indep_stack"] else _LEAST_UNPLATED_GROUPS
         total = size * len(family)
-        if total < least_groups:
+        if total < _least_groups(latent):
             return None
         tried = torch.randperm(total, generator=torch.Generator().manual_seed(0), device="cpu")[:_VALUES_TRIED].tolist()
         reaches = [self._reach(family[index // size], index % size, records) for index in tried]
@@ -155,23 +168,92 @@ class Dependence:
         # In a minibatch most values have no rows, and those that have any are overweighted by as much.
         is_minibatch = any(subsampling(record.view.site) > subsampling(latent) for record in records.values())
         share = len(found) / len(reaches) if is_minibatch else 1
-        few = [reach for reach in found if share * reach.weight < ENOUGH_ROWS and share * reach.spins < ENOUGH_SPINS]
-        if 2 * len(few) <= len(found):
+        if (rows := _own_rows(latent, found, share)) is not None:
+            return rows
+        # Each coupling or field has only the values that move it, as with slopes for each node.
+        values = total * fmean(reach.breadth for reach in reaches)
+        if found and values > _MOST_GLOBAL_VALUES:
+            return self._shared_rows(family, records, values, fmean(reach.breadth for reach in found), share)
+        return None
+
+    def _shared_rows(
+        self, family: list[Any], records: dict[Any, Record], values: float, breadth: float, share: float
+    ) -> float | None:
+        """The rows for each free value if they are few, where values share rows, as in a random walk or `L @ noise`."""
+        latent, first = family[0], self._row_moves(family, records, 1)
+        counts = torch.cat([_row_counts(record, latent).flatten().cpu() for record in records.values()])
+        reached = (first != 0) & (counts > 0)
+        if (distinct := len(first[reached].unique())) <= _MOST_GLOBAL_VALUES:
             return None
-        # The couplings in a plate over terms all move the same rows, however few those are.
-        groups = len(set().union(*(reach.rows for reach in few))) / fmean(len(reach.rows) for reach in few)
-        return share * fmean(reach.weight for reach in few) if groups >= least_groups * share else None
+        particles = max(math.prod(_plate_sizes(record, latent, of_data=False)) for record in records.values())
+        values /= particles * (share or 1)
+        if distinct < 0.9 * reached.sum():  # rows that move alike have one value between them
+            values = min(values, distinct)
+        weight = float(counts[reached].sum())
+        rows, nodes = max(weight / values, 1), max(record.view.site["value"].shape[-1] for record in records.values())
+        if values <= _MOST_GLOBAL_VALUES or rows >= ENOUGH_ROWS or rows * nodes * breadth >= ENOUGH_SPINS:
+            return None
+        # That many values are free only if they move the rows in as many independent ways.
+        needed = min(max(int(weight / ENOUGH_ROWS), _MOST_GLOBAL_VALUES) + 1, _MOST_REDRAWS, distinct)
+        moves = [first[reached]]
+        for draw in range(2, needed + 9):  # the smallest singular values of a square random matrix are near zero
+            moves.append(self._row_moves(family, records, draw)[reached])
+            rank = int(torch.linalg.matrix_rank(torch.stack(moves), rtol=1e-3))
+            if rank >= needed:
+                return rows
+            if rank < draw - 3:
+                break
+        return None
+
+    def _row_moves(self, family: list[Any], records: dict[Any, Record], draw: int) -> Tensor:
+        """For each row, how far a fixed mix of its parameters moves when all the values are drawn anew."""
+        moved = self._moved(records, redraws={latent["name"]: draw for latent in family})
+        moves = []
+        for key, record in records.items():
+            rows, move = record.view.site["value"].shape[:-1], torch.zeros((), dtype=torch.double, device="cpu")
+            generator = torch.Generator().manual_seed(0)
+            for difference in moved.get(key, ()):
+                mix = torch.rand(difference.shape[-1], generator=generator, device="cpu")
+                move = move + (difference.cpu().double() * mix).sum(-1)
+            moves.append(move.expand(torch.broadcast_shapes(move.shape, rows)).sum_to_size(rows).flatten())
+        return torch.cat(moves)
 
     def _reach(self, latent: Any, element: int, records: dict[Any, Record]) -> _Reach:
-        rows, count, spins = set[tuple[Any, int]](), 0.0, 0.0
-        for key, differences in self._moved({latent["name"]: element}, records).items():
+        rows, count, spins, breadth = set[tuple[Any, int]](), 0.0, 0.0, 0.0
+        for key, differences in self._moved(records, {latent["name"]: element}).items():
             counts = _row_counts(records[key], latent)
             entries = sum(_moved_entries(difference) for difference in differences)
             entries = _per_row(torch.as_tensor(entries), counts.shape).clamp(max=differences[1].shape[-1])
             counts = counts * (entries > 0)
             rows |= {(key, row) for row in counts.flatten().nonzero()[:, 0].tolist()}
             count, spins = count + float(counts.sum()), spins + float((counts * entries).sum())
-        return _Reach(rows, count, spins)
+            breadth = max(breadth, *map(_moved_share, differences))
+        return _Reach(rows, count, spins, breadth if rows else 0.0)
+
+
+def _own_rows(latent: Any, found: list[_Reach], share: float) -> float | None:
+    """The rows for each value if they are few, where each value moves only some."""
+    few = [reach for reach in found if share * reach.weight < ENOUGH_ROWS and share * reach.spins < ENOUGH_SPINS]
+    if 2 * len(few) <= len(found):
+        return None
+    # The couplings in a plate over terms all move the same rows, however few those are.
+    union = set().union(*(reach.rows for reach in few))
+    groups = len(union) / fmean(len(reach.rows) for reach in few)
+    # The weights of a basis overlap, so their plate doesn't make them groups.
+    overlap = sum(map(len, {frozenset(reach.rows) for reach in few})) > len(union)
+    least_groups = _LEAST_UNPLATED_GROUPS if overlap else _least_groups(latent)
+    return share * fmean(reach.weight for reach in few) if groups >= least_groups * share else None
+
+
+def _least_groups(latent: Any) -> int:
+    return 2 if latent["cond_indep_stack"] else _LEAST_UNPLATED_GROUPS
+
+
+def _plate_sizes(record: Record, latent: Any, *, of_data: bool) -> list[int]:
+    """Of the shared plates along which the data vary, or of the others, which hold particles."""
+    site, event_dims = record.view.site, record.view.event_dims
+    plates = shared_plates(site, latent)
+    return [frame.size for frame in plates if (_size(site["value"], frame.dim - event_dims - 1) > 1) == of_data]
 
 
 def shared_plates(site: Any, latent: Any) -> list[Any]:
@@ -217,8 +299,8 @@ def _is_same(first: Record, second: Record) -> bool:
     )
 
 
-def _is_only_first(flags: Tensor, axis: int) -> bool:
-    return flags.shape[axis] > 1 and not flags.movedim(axis, 0)[1:].any()
+def _is_only_at(flags: Tensor, axis: int, place: int) -> bool:
+    return flags.shape[axis] > 1 and flags.nonzero()[:, axis].unique().tolist() == [place]
 
 
 def _per_row(values: Tensor, rows: torch.Size) -> Tensor:
@@ -236,6 +318,14 @@ def _row_counts(record: Record, latent: Any) -> Tensor:
     values_per_value = max(float(torch.as_tensor(latent["scale"]).detach().max()), subsampling(latent))
     counts = weights.clamp(min=subsampling(site)) * (weights > 0) / values_per_value
     return _per_row(counts, site["value"].shape[:-1])
+
+
+def _moved_share(difference: Tensor) -> float:
+    """The share of the last axis that moved in any parameter set."""
+    if not difference.numel():
+        return 0.0
+    largest = difference.abs().reshape(-1, difference.shape[-1]).amax(0)
+    return float((largest > 1e-4 * largest.max()).float().mean())
 
 
 def _moved_entries(difference: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -78,6 +78,7 @@ class Probe(Messenger):
 
     Args:
         changes: For a continuous latent, the element to move. For a discrete one, which of its values to take.
+        redraws: For a continuous latent, which other moderate value to take, counted from 1.
         follow: Whether to find each record's parents, which is slower.
 
     Attributes:
@@ -86,11 +87,18 @@ class Probe(Messenger):
         failed: Whether the model raised. It needn't accept these values, so that is no fault of its own.
     """
 
-    def __init__(self, program: Program, changes: dict[str, int] | None = None, *, follow: bool = False) -> None:
+    def __init__(
+        self,
+        program: Program,
+        changes: Mapping[str, int] | None = None,
+        *,
+        redraws: Mapping[str, int] | None = None,
+        follow: bool = False,
+    ) -> None:
         super().__init__()
         self.latents: dict[str, Any] = {}
         self.records: dict[tuple[str, int], Record] = {}
-        self._changes, self._provenance = changes or {}, Provenance()
+        self._changes, self._redraws, self._provenance = changes or {}, redraws or {}, Provenance()
         self.failed = True
         with aside(), self, self._provenance if follow else nullcontext(), suppress(Exception):
             model, args, kwargs, _ = copy.deepcopy(program) if program.is_stateful else program
@@ -100,8 +108,9 @@ class Probe(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         if is_latent(msg) and msg["value"] is None:
             change, seed = self._changes.get(msg["name"]), zlib.crc32(msg["name"].encode())
+            own_seed = seed + 2 * self._redraws.get(msg["name"], 0)
             with torch.no_grad():
-                msg["value"] = (_discrete_value if is_discrete(msg) else _continuous_value)(msg, change, seed)
+                msg["value"] = (_discrete_value if is_discrete(msg) else _continuous_value)(msg, change, own_seed)
             # However much noise that took, what follows gets the same.
             torch.default_generator.manual_seed(seed + 1)
 
@@ -131,6 +140,8 @@ def _continuous_value(site: Any, element: int | None, seed: int) -> Tensor:
         transform = biject_to(site["fn"].support)
         torch.default_generator.manual_seed(seed)
         free = 0.2 + 0.3 * torch.rand(transform.inverse_shape(like.shape), device="cpu").to(like)
+        if free.numel() > 1:  # a long sum of positive values would saturate what it feeds
+            free *= torch.randn(free.shape, device="cpu").sign().to(like)
         if element is not None:
             free.view(-1)[element * free.numel() // like.numel()] += 0.5
         like = transform(free)
