@@ -558,6 +558,8 @@ CORRELATED = {
 GLOBAL = {
     "slopes": lambda rows: as_field(covariates(rows, 12) @ vector("slopes", 12)),
     "basis": lambda rows: as_field((torch.linspace(0, 3, rows)[:, None] * torch.arange(20)).cos() @ vector("w", 20)),
+    "many slopes": lambda rows: as_field(covariates(rows, 40) @ vector("slopes", 40)),
+    "network": lambda rows: (covariates(rows, 5) @ vector("first", 5, 32)).tanh() @ vector("second", 32, 9),
     "plated basis": plated_basis,
     "slopes for each node": lambda rows: covariates(rows, 12) @ vector("slopes", 12, 9),
     "correlated slopes for each node": lambda rows: covariates(rows, 12) @ vector("slopes", 12, 9).cumsum(-1),

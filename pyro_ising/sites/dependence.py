@@ -185,6 +185,10 @@ class Dependence:
         reached = (first != 0) & (counts > 0)
         if (distinct := len(first[reached].unique())) <= _MOST_GLOBAL_VALUES:
             return None
+        # Slopes and a network's weights are global however many they are. Effects come one to a row or group.
+        sizes, units = (len(family), *latent["value"].shape), (distinct, len(counts), float(counts.sum()))
+        if not any(abs(size - count) <= 2 for size in sizes for count in units):
+            return None
         particles = max(math.prod(_plate_sizes(record, latent, of_data=False)) for record in records.values())
         values /= particles * (share or 1)
         if distinct < 0.9 * reached.sum():  # rows that move alike have one value between them
