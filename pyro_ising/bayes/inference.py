@@ -163,7 +163,9 @@ def _with_sound_point(start: Start, run: _Run) -> _Run:
     """The mean of models that reproduce the data needn't be one itself. The mode on the same terms then stands in."""
     if (gap := _failure(start, run.point)) is None:
         return run
-    variances = start.variances().maximum(run.point.square()).where(run.point != 0, 0)
+    variances, count = start.variances(), start.design.num_couplings
+    if isinstance(start.mixture, Spikes):
+        variances[:, :count] = start.mixture.slab[0] * (run.point[:, :count] != 0)
     with suppress(MixingError):
         if is_affordable(start.design):
             point = posterior_mode(start.design, start.data, variances, run.point)

@@ -32,4 +32,6 @@ class Laplace:
 def posterior_mode(design: Design, data: Dataset, variances: Tensor, guess: Tensor) -> Tensor:
     """Under the true likelihood and normal priors. A variance of zero holds a coupling at zero."""
     free = variances > 0
-    return maximise_by_sampling(design, data, Penalty(1 / variances.where(free, 1), free), guess * free).theta
+    return maximise_by_sampling(
+        design, data, Penalty(1 / variances.clamp(min=_LEAST_VARIANCE).where(free, 1), free), guess * free
+    ).theta

@@ -19,8 +19,9 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.draws import ParameterDraws
 from pyro_ising.learning.estimation import constant_nodes
+from pyro_ising.learning.notes import on_withheld_rows
 from pyro_ising.learning.resemblance import Gap, measure_gap
-from pyro_ising.learning.result import FitWarning, withheld_notes
+from pyro_ising.learning.result import FitWarning
 from pyro_ising.learning.tables import empty_cells
 from pyro_ising.topology import Label, Term
 from pyro_ising.validation import preview
@@ -168,7 +169,7 @@ class Posterior(ParameterDraws):
             lines.append(f"{self.model.topology.num_terms} terms are more likely present than absent.")
         if self.separated:
             lines.append(f"These pairs are separated, so the prior bounds them: {preview(self.separated)}.")
-        return "\n".join([*lines, *self.notes, *self._doubts, *withheld_notes(self.data, self.design)])
+        return "\n".join([*lines, *self.notes, *self._doubts, *on_withheld_rows(self.data, self.design)])
 
     @cached_property
     def notes(self) -> tuple[str, ...]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.draws import ParameterDraws
+from pyro_ising.learning.notes import on_withheld_rows
 from pyro_ising.learning.resampling import count_generator, refitted, reweightings
-from pyro_ising.learning.result import Fit, require_fit, withheld_notes
+from pyro_ising.learning.result import Fit, require_fit
 from pyro_ising.learning.simulation import one_row_each, simulate
 from pyro_ising.learning.uncertainty import LEAST_ROWS, central_interval
 from pyro_ising.spins import Data
@@ -69,7 +70,7 @@ class Bootstrap(ParameterDraws):
             lines.append(f"In {int(self.separated.sum())} of them a prior kept separated estimates finite.")
         if not self.converged.all():
             lines.append(f"In {int((~self.converged).sum())} of them the optimiser did not converge.")
-        return "\n".join([*lines, *withheld_notes(self.data, self.design)])
+        return "\n".join([*lines, *on_withheld_rows(self.data, self.design)])
 
     @property
     def _draws(self) -> Tensor:

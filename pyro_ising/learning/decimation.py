@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_ising.learning.candidates import ListedTerms
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.estimation import maximise
-from pyro_ising.learning.finishing import LIKELIHOOD, finish
-from pyro_ising.learning.lost_dependence import Discrepancy
-from pyro_ising.learning.missing import maximise_observed
-from pyro_ising.learning.objective import PseudoLikelihood
+from pyro_ising.learning.finishing import LIKELIHOOD
+from pyro_ising.learning.lost_dependence import with_terms_restored
 from pyro_ising.learning.path import Path, Step
 from pyro_ising.learning.reading import read_dataset
 from pyro_ising.learning.recipe import RefitMethod, Result, Selection
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.submodel import ROUGH_ITERATIONS, Submodel, all_but_weakest
 from pyro_ising.progress import progress
-from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.spins import Data
 from pyro_ising.topology import TopologyLike
 from pyro_ising.validation import require_choice
@@ -33,7 +27,6 @@ from pyro_ising.validation import require_choice
 # Shares of the terms dropped at each step: by the authors' rule, and in a path that is filled in.
 _TILTED_SHARE = 0.05
 _FILLED_SHARE = 0.2
-_MOST_RESTORING_ROUNDS, _RESTORED_DISCREPANCY = 6, 0.04
 
 
 def decimate(
@@ -56,7 +49,8 @@ def decimate(
         rule: `"evidence"` drops the least significant terms until each one left is more likely present than
             absent, and then gives dropped terms another chance. `"tilted"` is the authors' rule: drop the smallest
             couplings, and take the peak of the tilted pseudo-likelihood. It keeps many terms on pure noise.
-        method: How the kept terms are fitted at the end, as in `fit`. They are always chosen by pseudo-likelihood.
+        method: How the kept terms are fitted at the end, as in `fit`. They are chosen by pseudo-likelihood, but if
+            `"auto"` goes on to the likelihood, it takes back any without which whole groups of spins come apart.
 
     The other arguments are those of `fit`.
 
@@ -85,33 +79,7 @@ class Decimation(Selection):
         result = super().finished(result, data, repeated)
         repeats_that = self.method == LIKELIHOOD and repeated and any(each.restored for each in repeated.finishes)
         if (self.method == "auto" or repeats_that) and result.finishes[0].method != "pseudo":
-            with suppress(MixingError):
-                if (discrepancy := Discrepancy(result.design, data, result.estimate.theta)).is_too_wide:
-                    return self._with_terms_restored(result, data, discrepancy)
-        return result
-
-    def _with_terms_restored(self, result: Result, data: Dataset, discrepancy: Discrepancy) -> Result:
-        candidates, first = data.topology.hypergraph, result
-        for _ in progress(range(_MOST_RESTORING_ROUNDS), "Restoring terms"):
-            if discrepancy.size < _RESTORED_DISCREPANCY or not len(needed := discrepancy.neediest_terms(candidates)):
-                break
-            terms = np.union1d(candidates.positions_of(result.design.graph), needed)
-            design = result.design.with_graph(candidates.select_terms(terms))
-            # The pseudo-likelihood tells which terms are separated, and completes the rows at first.
-            start = first.as_start_for(design)
-            plain = (
-                maximise_observed(design, data, start)
-                if data.is_incomplete
-                else maximise(PseudoLikelihood(design, data), start)
-            )
-            estimate, (outcome,) = finish(LIKELIHOOD, design, data, plain, None)
-            if not estimate.converged:
-                break
-            outcome = outcome._replace(gap=first.finishes[0].gap, restored=len(terms) - first.design.graph.num_terms)
-            result, discrepancy = (
-                Result(design, estimate, first.path, (outcome,)),
-                Discrepancy(design, data, estimate.theta),
-            )
+            return with_terms_restored(result, data)
         return result
 
     def _by_tilt(self, trail: _Trail) -> Submodel:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Hashable, Sized
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,18 +18,15 @@ from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import constant_nodes
 from pyro_ising.learning.finishing import LIKELIHOOD, Finish
-from pyro_ising.learning.lost_dependence import Discrepancy
+from pyro_ising.learning.notes import doubts, on_simulating, on_withheld_rows
 from pyro_ising.learning.objective import DENSE_LIMIT
 from pyro_ising.learning.path import Path
 from pyro_ising.learning.reading import read_like, read_one_like
-from pyro_ising.learning.recipe import NAMES, Recipe, Result
-from pyro_ising.learning.resemblance import measure_gap
+from pyro_ising.learning.recipe import Recipe, Result
 from pyro_ising.learning.tables import observed_shares
 from pyro_ising.learning.uncertainty import standard_errors
-from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.spins import Data
 from pyro_ising.topology import Label, Term
-from pyro_ising.validation import preview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -210,80 +205,11 @@ class Fit(Displayed):
     @property
     def notes(self) -> tuple[str, ...]:
         """What a reader of the estimates should know, including whether the model's draws resemble the data."""
-        return (*self._doubts, *self._simulation_notes, *withheld_notes(self.data, self.design))
-
-    @property
-    def _doubts(self) -> tuple[str, ...]:
-        notes = []
-        if self.constant:
-            notes.append(
-                f"Constant columns have no couplings, and a finite field by convention: {preview(self.constant)}."
-            )
-        if self.separated:
-            notes.append(
-                "Some spins are perfectly predictable (separated), so these estimates have no finite optimum and are "
-                f"held by a normal prior: {preview(self.separated)}."
-            )
-        if self.unobserved:
-            notes.append(f"Terms that no row shows whole are held at zero: {preview(self.unobserved)}.")
-        if not self.estimate.converged.all():
-            notes.append("The optimiser did not converge.")
-        if stranded := [each.gap for each in self.finishes if each.is_stranded]:
-            notes.append(
-                f"{self._how_many(stranded)}the model doesn't reproduce the data: {stranded[0]}. The likelihood's "
-                "maximum was out of reach, so these are the pseudo-likelihood's estimates. Don't simulate from them. "
-                "A model with fewer terms, as from decimate, may do."
-            )
-        return tuple(map(_capitalised, notes))
+        return (*doubts(self), *self._simulation_notes, *on_withheld_rows(self.data, self.design))
 
     @cached_property
     def _simulation_notes(self) -> tuple[str, ...]:
-        """A model that wasn't checked while it was fitted is checked when its notes are first read."""
-        notes, wide = [], list[str]()
-        if mended := [each for each in self.finishes if each.gap and each.method != "pseudo"]:
-            notes.append(
-                f"{self._how_many(mended)}the pseudo-likelihood's model didn't reproduce the data ({mended[0].gap}), "
-                f"so the fit went on to {NAMES[mended[0].method]}."
-            )
-        if restored := [each.restored for each in self.finishes if each.restored]:
-            notes.append(
-                f"{self._how_many(restored)}the chosen terms left groups of spins independent that aren't, so it took "
-                f"back {restored[0]} more. Those stand in for many weak ones, and others would serve as well."
-            )
-        for position, method in enumerate(self._methods):
-            one = slice(position, position + 1)
-            case = self.design, self.data.select(one), self.estimate.theta[one]
-            gap = measure_gap(*case) if method != "pseudo" or not self.finishes else None
-            if gap and gap.is_too_wide:
-                wide.append(f"{gap}. {self._remedy}")
-            elif gap and method in ("exact", "sampled") and not self._has_all_pairs:
-                with suppress(MixingError):
-                    if Discrepancy(*case).is_too_wide:
-                        wide.append("its terms are too few to carry their dependence. To simulate, fit all the pairs.")
-        if wide:
-            notes.append(f"{self._how_many(wide)}the model doesn't reproduce the data: {wide[0]}")
-        return tuple(map(_capitalised, notes))
-
-    @property
-    def _has_all_pairs(self) -> bool:
-        graph = self.design.graph
-        return not self.design.tied and int((graph.orders == 2).sum()) == math.comb(graph.num_nodes, 2)
-
-    @property
-    def _remedy(self) -> str:
-        if {"exact", "sampled"} & set(self._methods):
-            if self.design.per_node and self.design.has_intercept:
-                return "The rows are too few to pin down so many terms, and the prior holds them back."
-            return "No values of these parameters do. A field for each node and a coupling for each term would."
-        given = {
-            "tied=True": self.design.tied,
-            "field=False": not self.recipe.field,
-            "covariates=covariates": self.data.covariates is not None,
-            "weights=weights": self.data.is_weighted,
-            f"positive={self.recipe.positive!r}": self.recipe.positive is not None,
-        }
-        options = "".join(f", {option}" for option, is_given in given.items() if is_given)
-        return f"To simulate, refit its terms with fit(data, fitted.model.topology{options})."
+        return tuple(on_simulating(self, self._methods))
 
     def log_likelihood(self, data: Data, *, covariates: Data = None, stderr: float | None = None) -> Tensor:
         """Each row's normalised `log p(x)`, whatever the method of fit. Compare models by it, on held-out rows.
@@ -357,8 +283,8 @@ class Fit(Displayed):
 
     def warned(self) -> Fit:
         """This fit, after warning the caller of what makes it doubtful."""
-        if self._doubts:
-            warnings.warn(" ".join(self._doubts), FitWarning, stacklevel=3)
+        if notes := doubts(self):
+            warnings.warn(" ".join(notes), FitWarning, stacklevel=3)
         return self
 
     def __repr__(self) -> str:
@@ -396,9 +322,6 @@ class Fit(Displayed):
     def _methods(self) -> tuple[str, ...]:
         return tuple(each.method for each in self.finishes) or (self.recipe.method,) * len(self.data.spins)
 
-    def _how_many(self, cases: Sized) -> str:
-        return f"for {len(cases)} of the {len(self.data.spins)} data sets, " if self.data.batch_shape else ""
-
     def _shaped(self, values: Tensor) -> Tensor:
         """From `(data sets, rows or 1, last)` to the model's batch shape and dtype."""
         values = values.reshape(*self.data.batch_shape, *values.shape[1:]).to(self.data.spins.dtype)
@@ -410,17 +333,6 @@ class Fit(Displayed):
 
     def _name(self, position: int) -> tuple[str, Hashable]:
         return describe_parameter(self.design, self.data, position)
-
-
-def withheld_notes(data: Dataset, design: Design) -> list[str]:
-    if not (data.withheld and data.withheld.has_covariates):
-        return []
-    where = "their means" if design.has_intercept else "zero"
-    return [f"It was saved without its rows, so its fields are those with the covariates at {where}."]
-
-
-def _capitalised(note: str) -> str:
-    return note[0].upper() + note[1:]
 
 
 def require_fit(fitted: object, name: str = "fitted") -> Fit:
