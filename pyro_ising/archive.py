@@ -100,16 +100,18 @@ def read(path: FilePath) -> Any:
 
 
 def _encode(value: Any, arrays: list[NDArray[Any]]) -> Any:
-    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, torch.Tensor):
         held = value.detach().cpu()
         arrays.append((held.float() if held.dtype == torch.bfloat16 else held).numpy())
         return {"tensor": len(arrays) - 1, "bfloat16": held.dtype == torch.bfloat16}
-    if kind := next((KINDS[base] for base in type(value).__mro__ if base in KINDS), None):
+    # A subclass of one of ours would lose its own behaviour. Other subclasses, such as pandas' times, don't.
+    bases = [type(value), *(base for base in type(value).__mro__ if not base.__module__.startswith("pyro_ising."))]
+    if kind := next((KINDS[base] for base in bases if base in KINDS), None):
         return {
             "kind": kind.name,
             "record": {key: _encode(part, arrays) for key, part in kind.to_record(value).items()},
@@ -120,7 +122,7 @@ def _encode(value: Any, arrays: list[NDArray[Any]]) -> Any:
         return {"mapping": _encode(list(value.items()), arrays)}
     raise TypeError(
         f"{value!r} is a {type(value).__name__}, which a saved file can't hold. Labels may be text, numbers, dates "
-        "or tuples of them. For anything else, such as a sampler of your own, use pickle."
+        "or tuples of them. For anything else, such as a subclass of your own, use pickle."
     )
 
 

@@ -124,14 +124,23 @@ def _require_parameters(design: Design, data: Dataset, theta: Tensor) -> None:
     _require(is_whole, "the parameters aren't those of the terms and nodes")
 
 
-def _fit(recipe: Recipe, data: Dataset, findings: Findings, **result: Any) -> Fit:
+def _fit(recipe: Recipe, data: Dataset, findings: Findings, is_exact: bool, **result: Any) -> Fit:
     _require_parameters(result["design"], data, result["estimate"].theta)
-    return Fit.restored(recipe, data, Result(**result), findings)
+    return Fit.restored(recipe, data, Result(**result), findings, is_exact)
 
 
 def _posterior(constant: tuple[Any, ...], separated: tuple[Any, ...], notes: tuple[str, ...], **rest: Any) -> Posterior:
     _require_parameters(rest["design"], rest["data"], rest["point"])
     return Posterior(**rest).knowing(constant, separated, notes)
+
+
+def _check_kind(name: str, cls: type, entries: str) -> None:
+    def build(interpolates: bool, **record: Any) -> object:
+        check = cls(**record)
+        vars(check).update(_interpolates=interpolates)
+        return check
+
+    _kind(name, cls, entries, build, interpolates=lambda check: check._interpolates)
 
 
 def _timestamp(text: str) -> datetime.datetime:
@@ -142,6 +151,7 @@ def _timestamp(text: str) -> datetime.datetime:
 
 _kind("date", datetime.date, "", lambda text: datetime.date.fromisoformat(text), text=datetime.date.isoformat)
 _kind("time", datetime.datetime, "", _timestamp, text=lambda time: time.isoformat())
+archive.KINDS[np.datetime64] = archive.Kind("time", lambda time: {"text": str(time)}, _timestamp)
 _kind("set", frozenset, "", lambda members: frozenset(members), members=tuple)
 
 _kind(
@@ -188,7 +198,13 @@ _kind("interaction search", InteractionSearch, "field positive method base order
 _kind("step", Step, "terms coupling log_pseudolikelihood")
 _kind("path", Path, "candidates steps chosen penalties criterion")
 _kind("findings", Findings, "standard_errors constant unobserved notes")
-_kind("fit", Fit, "recipe data design estimate path finishes findings", _fit)
+_kind(
+    "fit",
+    Fit,
+    "recipe data design estimate path finishes findings",
+    _fit,
+    is_exact=lambda fitted: fitted.model.likelihood == "exact",
+)
 _kind("bootstrap", Bootstrap, "data design theta estimator parametric separated converged")
 _kind("comparison", Comparison, "first second topology coupling")
 _kind("recovery", Recovery, "false missed coupling_error")
@@ -207,5 +223,5 @@ _kind(
     _posterior,
 )
 
-_kind("goodness of fit", GoodnessOfFit, "observed null calibrated names coding states held_rows")
-_kind("predictive check", PredictiveCheck, "observed replicated names coding")
+_check_kind("goodness of fit", GoodnessOfFit, "observed null calibrated names coding states held_rows")
+_check_kind("predictive check", PredictiveCheck, "observed replicated names coding")

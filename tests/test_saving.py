@@ -18,7 +18,6 @@ from torch.testing import assert_close
 
 import pyro_ising as pi
 from pyro_ising import Ising, Topology, archive, load, plot, priors, statistics
-from pyro_ising.sampling.sampler import Sampler
 from tests.reference import frustrated
 
 ROWS = 137  # which is no other size here
@@ -185,20 +184,27 @@ def test_a_model_keeps_its_labels_shapes_and_options(reopened, dtype):
     assert reopened(topology) == topology
 
 
+def test_results_pickled_by_an_earlier_release_are_saved_as_they_are(reopened):
+    wide = pickle.loads((FIXTURES.parent / "version_2_wide.pickle").read_bytes())
+    for result in (wide["fits"] | wide["others"]).values():
+        pd.testing.assert_frame_equal(reopened(result).summary(), result.summary(), check_exact=True)
+    assert reopened(wide["fits"]["exact"]).model.likelihood == "pseudo"
+
+
 def test_a_module(reopened):
     layer = pi.IsingModule(Topology.complete(3), 0.2, hidden=1)
     assert_close(reopened(layer).state_dict(), layer.state_dict())
 
 
 def test_a_failed_save_loses_nothing(tmp_path, monkeypatch):
-    class Own(Sampler):
-        draw = None
+    class Own(pi.Glauber):
+        pass
 
     path, pair = tmp_path / "saved", Topology.complete(2)
     Ising(pair, 0.5).save(path)
     path.chmod(0o600)
     with pytest.raises(TypeError, match=r"Own.*use pickle"):
-        Ising(pair, 1.0, sampler=Own()).save(path)
+        Ising(pair, 1.0, sampler=Own(3)).save(path)
 
     def full_disk(_):
         raise OSError("No space left on device")

@@ -99,7 +99,11 @@ class Dataset:
         return replace(self.select_rows(torch.arange(0)), withheld=withheld)
 
     def has_rows_of(self, other: Dataset) -> bool:
-        ours, theirs = self.spins.nan_to_num(), other.spins.nan_to_num()
+        # Rows to fit have their empty ones filled in, and rows to score don't.
+        ours, theirs = (
+            spins.masked_fill(spins.isnan().all(-1, keepdim=True), 1).nan_to_num()
+            for spins in (self.spins, other.spins)
+        )
         return ours.shape == theirs.shape and bool((ours == theirs).all())
 
     def select(self, sets: slice) -> Dataset:

@@ -12,11 +12,10 @@ from torch import Tensor
 from pyro_ising.learning.candidates import ListedTerms
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
-from pyro_ising.learning.finishing import LIKELIHOOD
-from pyro_ising.learning.lost_dependence import with_terms_restored
+from pyro_ising.learning.lost_dependence import RestoringSelection
 from pyro_ising.learning.path import Path, Step
 from pyro_ising.learning.reading import read_dataset
-from pyro_ising.learning.recipe import RefitMethod, Result, Selection
+from pyro_ising.learning.recipe import RefitMethod, Result
 from pyro_ising.learning.result import Fit
 from pyro_ising.learning.submodel import ROUGH_ITERATIONS, Submodel, all_but_weakest
 from pyro_ising.progress import progress
@@ -66,21 +65,13 @@ def decimate(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decimation(Selection):
+class Decimation(RestoringSelection):
     rule: Literal["evidence", "tilted"]
 
     def select(self, design: Design, data: Dataset) -> Result:
         trail = _Trail(design, data, Path(data.topology, (), 0, completed=data.source and data))
         model = self._by_tilt(trail) if self.rule == "tilted" else self._by_evidence(trail)
         return model.result()._replace(path=trail.path)
-
-    def finished(self, result: Result, data: Dataset, repeated: Result | None = None) -> Result:
-        """A fit that went on to the likelihood also takes back the terms without which groups of spins come apart."""
-        result = super().finished(result, data, repeated)
-        repeats_that = self.method == LIKELIHOOD and repeated and any(each.restored for each in repeated.finishes)
-        if (self.method == "auto" or repeats_that) and result.finishes[0].method != "pseudo":
-            return with_terms_restored(result, data)
-        return result
 
     def _by_tilt(self, trail: _Trail) -> Submodel:
         trail.begin(100)

@@ -12,8 +12,9 @@ from pyro_ising.learning.candidates import HigherTerms, Leaders, prefixes
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.finishing import FINISHED_METHODS
+from pyro_ising.learning.lost_dependence import RestoringSelection
 from pyro_ising.learning.missing import Completions, completed_for_selection
-from pyro_ising.learning.recipe import Recipe, RefitMethod, Result, Selection
+from pyro_ising.learning.recipe import Recipe, RefitMethod, Result
 from pyro_ising.learning.result import Fit, require_fit
 from pyro_ising.learning.simulation import simulate
 from pyro_ising.learning.submodel import Submodel
@@ -35,11 +36,11 @@ def find_interactions(
 
     All candidates are scored, in blocks, and only the most promising are fitted. One is kept if it is more likely
     present than absent given how many were searched, so a false one is rare however large the search. Pairs that
-    only stood in for a new term fail the same test. No pair is added.
+    only stood in for a new term fail the same test. The search adds no pair.
 
     Args:
         fitted: A fit to these data, from `fit`, `lasso` or `decimate`.
-        method: How the kept terms are fitted at the end, as in `fit`. They are always chosen by pseudo-likelihood.
+        method: How the kept terms are fitted at the end, as in `decimate`.
         weights: How many times each row counts. Data that the fit was made from keep the fit's weights.
 
     Examples:
@@ -62,7 +63,7 @@ def find_interactions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class InteractionSearch(Selection):
+class InteractionSearch(RestoringSelection):
     base: Recipe
     order: int
 

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_ising.hypergraph import Hypergraph, Indices
+from pyro_ising.hypergraph import Hypergraph
 from pyro_ising.learning.dataset import Dataset
 from pyro_ising.learning.design import Design
 from pyro_ising.learning.estimation import Estimate, maximise
 from pyro_ising.learning.finishing import LIKELIHOOD, finish
 from pyro_ising.learning.missing import maximise_observed
 from pyro_ising.learning.objective import PseudoLikelihood
-from pyro_ising.learning.recipe import Result
+from pyro_ising.learning.recipe import Result, Selection
 from pyro_ising.learning.resemblance import draws_like, principal_axes, some_rows
 from pyro_ising.polynomial import pull_back
 from pyro_ising.progress import progress
@@ -28,25 +29,35 @@ from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.seeding import private_seed
 
 _DRAWS, _MOST_ROUNDS = 4096, 6
-_LEAST_TOLERANCE = 0.08  # four times the draws' error, and about two points in the share of a kind of row
+_LEAST_PROGRESS = 0.85  # the share of the discrepancy that a round may leave, for its terms to be kept
+_LEAST_TOLERANCE = 0.12  # about three points in the share of a kind of row
 
 
-def with_terms_restored(chosen: Result, data: Dataset) -> Result:
-    """One data set's fit by maximum likelihood, with as many more of the candidates as its covariance needs."""
-    result, candidates = chosen, data.topology.hypergraph
+@dataclass(frozen=True, kw_only=True)
+class RestoringSelection(Selection):
+    """If its fit goes on to the likelihood, it takes back the terms without which groups of spins come apart."""
+
+    def finished(self, result: Result, data: Dataset, repeated: Result | None = None) -> Result:
+        result = super().finished(result, data, repeated)
+        went_on = self.method in ("auto", LIKELIHOOD) and result.finishes[0].method != "pseudo"
+        return _with_terms_restored(result, data) if went_on else result
+
+
+def _with_terms_restored(chosen: Result, data: Dataset) -> Result:
+    result = chosen
     with suppress(MixingError):
-        for _ in progress(range(_MOST_ROUNDS), "Restoring terms"):
-            discrepancy = Discrepancy(result.design, data, result.estimate.theta)
-            is_needed = discrepancy.is_too_wide if result is chosen else discrepancy.size > _LEAST_TOLERANCE / 2
-            if not (is_needed and len(needed := discrepancy.neediest_terms(candidates))):
-                break
-            terms = np.union1d(candidates.positions_of(result.design.graph), needed)
-            design = result.design.with_graph(candidates.select_terms(terms))
+        discrepancy = Discrepancy(result.design, data, result.estimate.theta)
+        for _ in progress(range(_MOST_ROUNDS if discrepancy.is_too_wide else 0), "Restoring terms"):
+            design = result.design.with_graph(discrepancy.with_neediest_terms(data.topology.hypergraph))
             estimate, (outcome,) = finish(LIKELIHOOD, design, data, _by_pseudolikelihood(design, data, chosen), None)
-            if not estimate.converged:
+            before, discrepancy = discrepancy.size, Discrepancy(design, data, estimate.theta)
+            if not estimate.converged or discrepancy.size > _LEAST_PROGRESS * before:
                 break
-            outcome = outcome._replace(gap=chosen.finishes[0].gap, restored=len(terms) - chosen.design.graph.num_terms)
+            restored = design.graph.num_terms - chosen.design.graph.num_terms
+            outcome = outcome._replace(gap=chosen.finishes[0].gap, restored=restored)
             result = Result(design, estimate, chosen.path, (outcome,))
+            if discrepancy.size < _LEAST_TOLERANCE / 2:
+                break
     return result
 
 
@@ -62,8 +73,8 @@ class Discrepancy:
     """How the covariance of one data set differs from that of a model's draws.
 
     Attributes:
-        size: The largest difference among the first three principal scores, over the first one's variance, less
-            what the rows' own noise adds to a principal variance.
+        size: The largest difference among the first three principal scores, over the first one's variance.
+            It is zero if the rows' own noise could add as much to a principal variance.
 
     Raises:
         MixingError: If no sampler reaches equilibrium.
@@ -78,23 +89,22 @@ class Discrepancy:
             axes = principal_axes(self._rows, self._shares)
         observed = torch.atleast_2d((self._rows @ axes).T.cov(aweights=self._shares, correction=0))
         difference = float((observed - (self._draws @ axes).T.cov()).abs().max())
-        # The edge of the Marchenko–Pastur law.
+        # The edge of the Marchenko–Pastur law, to which the draws' error is added.
         noise = (1 + math.sqrt(design.graph.num_nodes / float(rows.size))) ** 2 - 1
-        self.size = (difference - noise) / max(float(observed[0, 0]), 1.0)
+        self.size = difference / max(float(observed[0, 0]), 1.0) if difference > noise + 0.1 else 0.0
 
     @property
     def is_too_wide(self) -> bool:
         return self.size > self._tolerance
 
-    def neediest_terms(self, candidates: Hypergraph) -> Indices:
-        """The positions of the absent candidates whose mean product is most wrong, with no node in two of them."""
+    def with_neediest_terms(self, candidates: Hypergraph) -> Hypergraph:
+        """The model's terms, and the candidates whose mean product is most wrong, with no node in two of those."""
         observed = pull_back(candidates, self._rows * self._shares[:, None], self._rows)
         expected = pull_back(candidates, self._draws / len(self._draws), self._draws)
         errors = (observed - expected).abs().numpy() / candidates.orders
-        errors[candidates.positions_of(self._kept)] = 0
-        is_taken, chosen = np.zeros(candidates.num_nodes, np.bool_), list[int]()
-        for term in np.argsort(-errors, kind="stable")[: int((errors > errors.max() / 2).sum())]:
-            if not is_taken[nodes := candidates.term(term)].any() and len(chosen) < candidates.num_nodes / 4:
-                is_taken[nodes] = True
-                chosen.append(term)
-        return np.array(chosen, np.int64)
+        terms = {frozenset(term): term for term in map(self._kept.term, range(self._kept.num_terms))}
+        is_taken = np.zeros(candidates.num_nodes, np.bool_)
+        for term in map(candidates.term, np.argsort(-errors, kind="stable")[: (errors > errors.max() / 2).sum()]):
+            if not is_taken[term].any() and is_taken.mean() < 0.5 and frozenset(term) not in terms:
+                is_taken[term], terms[frozenset(term)] = True, term
+        return Hypergraph.from_terms(candidates.num_nodes, sorted(terms.values(), key=lambda term: (len(term), term)))

@@ -73,6 +73,9 @@ def read_like(
     if dataset.covariates is not None:
         if not to_fit:
             _require_same_covariates(dataset.covariates.labels, own.covariates.labels if own.covariates else ())
+            are_about_rows = own.withheld.has_covariates if own.withheld else own.varies_by_row
+            if are_about_rows and len(dataset.covariates.values) != dataset.spins.shape[1]:
+                raise ValueError(f"covariates must have a row for each of the {dataset.spins.shape[1]} rows of data.")
         return dataset
     if own.withheld and own.withheld.has_covariates:
         raise ValueError(

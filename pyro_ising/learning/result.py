@@ -112,9 +112,11 @@ class Fit(Displayed):
             self.model = Ising(topology, coupling, field)
 
     @classmethod
-    def restored(cls, recipe: Recipe, data: Dataset, result: Result, findings: Findings) -> Fit:
+    def restored(cls, recipe: Recipe, data: Dataset, result: Result, findings: Findings, is_exact: bool) -> Fit:
         """A fit whose path is complete, and which needn't read its rows for anything that it shows."""
         fitted = cls(recipe, data, lambda _: result)
+        if not is_exact:  # as for an exact fit that an earlier release pickled
+            fitted.model = Ising(fitted.model.topology, *fitted.model.unexpanded_parameters)
         errors, constant, unobserved, notes = findings
         vars(fitted).update(path=result.path, constant=constant, unobserved=unobserved, _simulation_notes=notes)
         if errors is not None:
@@ -136,7 +138,8 @@ class Fit(Displayed):
             design = design.at_mean_covariates()
             if (errors := findings.standard_errors) is not None:
                 findings = findings._replace(standard_errors=(errors[0], self._errors_of(design)[1], errors[2]))
-        return Fit.restored(self.recipe, data, Result(design, self.estimate, self.path, self.finishes), findings)
+        result = Result(design, self.estimate, self.path, self.finishes)
+        return Fit.restored(self.recipe, data, result, findings, self.model.likelihood == "exact")
 
     @property
     def method(self) -> str | tuple[str, ...]:

@@ -186,6 +186,14 @@ def test_decimation_takes_back_the_terms_that_join_two_parties():
     assert errors[0].abs().max() < 0.03 < 0.06 < errors[1].abs().max()
     assert set(chosen.model.topology.terms) < set(fitted.model.topology.terms)
     assert "took back" in repr(fitted)
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        later = find_interactions(votes, fitted), decimate(bursts(600, 24)).refit(votes)
+        within = [(u, v) for u, v in Topology.complete(24).terms if party[u] == party[v]]
+        assert "took back" not in repr(decimate(votes, Topology(24, within)))
+    for each in later:
+        assert_close(
+            shares_of_kinds(each.model.sample((20_000,)), party), shares_of_kinds(votes, party), atol=0.03, rtol=0
+        )
     assert fitted.path.num_terms[fitted.path.chosen] == chosen.model.topology.num_terms
 
 
@@ -339,6 +347,10 @@ def test_any_rows_can_be_scored():
     assert_close(fitted.log_likelihood(data[7:8], covariates=z[7:8]), whole[7:8])
     with pytest.raises(ValueError, match="the fit's columns"):
         fitted.log_likelihood(data, covariates=z.rename(columns={"age": "height"}))
+    with pytest.raises(ValueError, match="a row for each of the 9"):
+        fitted.log_likelihood(data[:9].to_numpy(), covariates=z[:4].to_numpy())
+    emptied = data.mask(np.tile(np.arange(300)[:, None] == 3, 4))
+    assert fit(emptied, covariates=z).log_likelihood(emptied)[3] == 0
     plain = fit(data)
     assert_close(plain.log_likelihood(data.iloc[3]), plain.log_likelihood(data)[3])
     either = torch.stack([plain.log_likelihood(data.replace({0: {-value: value}})) for value in (1, -1)])
