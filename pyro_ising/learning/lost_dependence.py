@@ -28,9 +28,9 @@ from pyro_ising.progress import progress
 from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.seeding import private_seed
 
-_DRAWS, _MOST_ROUNDS = 4096, 6
+_DRAWS, _MOST_ROUNDS = 8192, 6
 _LEAST_PROGRESS = 0.85  # the share of the discrepancy that a round may leave, for its terms to be kept
-_LEAST_TOLERANCE = 0.12  # about three points in the share of a kind of row
+_LEAST_TOLERANCE = 0.06  # about two points in the share of a kind of row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +47,17 @@ def _with_terms_restored(chosen: Result, data: Dataset) -> Result:
     result = chosen
     with suppress(MixingError):
         discrepancy = Discrepancy(result.design, data, result.estimate.theta)
+        design, best = result.design, discrepancy.size
         for _ in progress(range(_MOST_ROUNDS if discrepancy.is_too_wide else 0), "Restoring terms"):
-            design = result.design.with_graph(discrepancy.with_neediest_terms(data.topology.hypergraph))
+            design = design.with_graph(discrepancy.with_neediest_terms(data.topology.hypergraph))
             estimate, (outcome,) = finish(LIKELIHOOD, design, data, _by_pseudolikelihood(design, data, chosen), None)
-            before, discrepancy = discrepancy.size, Discrepancy(design, data, estimate.theta)
-            if not estimate.converged or discrepancy.size > _LEAST_PROGRESS * before:
-                break
-            restored = design.graph.num_terms - chosen.design.graph.num_terms
-            outcome = outcome._replace(gap=chosen.finishes[0].gap, restored=restored)
-            result = Result(design, estimate, chosen.path, (outcome,))
-            if discrepancy.size < _LEAST_TOLERANCE / 2:
+            discrepancy = Discrepancy(design, data, estimate.theta)
+            # Joining two groups may not show until the next round has joined two others.
+            if estimate.converged and discrepancy.size < _LEAST_PROGRESS * best:
+                restored = design.graph.num_terms - chosen.design.graph.num_terms
+                outcome = outcome._replace(gap=chosen.finishes[0].gap, restored=restored)
+                result, best = Result(design, estimate, chosen.path, (outcome,)), discrepancy.size
+            if best < _LEAST_TOLERANCE * 2 / 3:
                 break
     return result
 
@@ -73,7 +74,8 @@ class Discrepancy:
     """How the covariance of one data set differs from that of a model's draws.
 
     Attributes:
-        size: The largest difference among the first three principal scores, over the first one's variance.
+        size: The largest difference among the first three principal scores, less twice its Monte Carlo error, over
+            the first one's variance.
             It is zero if the rows' own noise could add as much to a principal variance.
 
     Raises:
@@ -87,11 +89,18 @@ class Discrepancy:
             self._rows, self._shares = rows.spins[0].float(), (rows.weights[0] / rows.size).float()
             self._draws = draws_like(model, rows, _DRAWS, _DRAWS).flatten(0, 1).float()
             axes = principal_axes(self._rows, self._shares)
-        observed = torch.atleast_2d((self._rows @ axes).T.cov(aweights=self._shares, correction=0))
-        difference = float((observed - (self._draws @ axes).T.cov()).abs().max())
-        # The edge of the Marchenko–Pastur law, to which the draws' error is added.
-        noise = (1 + math.sqrt(design.graph.num_nodes / float(rows.size))) ** 2 - 1
-        self.size = difference / max(float(observed[0, 0]), 1.0) if difference > noise + 0.1 else 0.0
+        observed, drawn = (_products(spins @ axes, shares) for spins, shares in self._samples)
+        covariance = self._shares @ observed
+        # The rows are a sample too if the table is long.
+        errors = drawn.std(0) * math.sqrt((1 + (len(observed) < data.spins.shape[1])) / len(drawn))
+        difference = float(((covariance - drawn.mean(0)).abs() - 2 * errors).max())
+        noise = (1 + math.sqrt(design.graph.num_nodes / float(rows.size))) ** 2 - 1  # Marchenko and Pastur's edge
+        self.size = difference / max(float(covariance[0]), 1.0) if difference > noise else 0.0
+
+    @property
+    def _samples(self) -> list[tuple[Tensor, Tensor]]:
+        """The rows and the draws, each with its shares."""
+        return [(self._rows, self._shares), (self._draws, torch.full_like(self._draws[:, 0], 1 / len(self._draws)))]
 
     @property
     def is_too_wide(self) -> bool:
@@ -99,8 +108,7 @@ class Discrepancy:
 
     def with_neediest_terms(self, candidates: Hypergraph) -> Hypergraph:
         """The model's terms, and the candidates whose mean product is most wrong, with no node in two of those."""
-        observed = pull_back(candidates, self._rows * self._shares[:, None], self._rows)
-        expected = pull_back(candidates, self._draws / len(self._draws), self._draws)
+        observed, expected = (pull_back(candidates, spins * shares[:, None], spins) for spins, shares in self._samples)
         errors = (observed - expected).abs().numpy() / candidates.orders
         terms = {frozenset(term): term for term in map(self._kept.term, range(self._kept.num_terms))}
         is_taken = np.zeros(candidates.num_nodes, np.bool_)
@@ -108,3 +116,9 @@ class Discrepancy:
             if not is_taken[term].any() and is_taken.mean() < 0.5 and frozenset(term) not in terms:
                 is_taken[term], terms[frozenset(term)] = True, term
         return Hypergraph.from_terms(candidates.num_nodes, sorted(terms.values(), key=lambda term: (len(term), term)))
+
+
+def _products(scores: Tensor, shares: Tensor) -> Tensor:
+    """Of each two centred scores, `(rows, 9)`."""
+    centred = scores - shares @ scores
+    return (centred[:, :, None] * centred[:, None]).flatten(1)
