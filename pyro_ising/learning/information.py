@@ -17,6 +17,7 @@ from pyro_ising.progress import progress
 from pyro_ising.seeding import private_seed
 
 _CHAINS, _MOST_SPINS = 8192, 2**24
+_DRAWS_IF_CHEAP, _SMALL_MODEL = 2**17, 1000  # the second in spins read by a sweep
 # Draws for each parameter: as many as this many multiplications allow, between these bounds.
 _PRODUCTS, _LEAST_DRAWS, _MOST_DRAWS = 2**38, 5, 100
 
@@ -43,7 +44,12 @@ def _from_draws(design: Design, data: Dataset, theta: Tensor) -> Tensor:
     """Few directions mix slowly, so the same chains a few sweeps on are as good as new draws for the others."""
     population, size = equilibrium_population(design, data, theta), design.size
     for_parameters = size * min(max(_PRODUCTS // size**3, _LEAST_DRAWS), _MOST_DRAWS)
-    wanted = max(for_parameters, min(10 * float(data.size), _PRODUCTS / size**2, 2**20))
+    # Rare events need far more draws than parameters, which a small model can afford.
+    for_rare_events = max(
+        10 * float(data.size),
+        _DRAWS_IF_CHEAP * min(_SMALL_MODEL / (len(design.graph.members) + design.graph.num_nodes), 1),
+    )
+    wanted = max(for_parameters, min(for_rare_events, _PRODUCTS / size**2, 2**20))
     total, draws = theta.new_zeros(size, size), population.sample().effective_size
     rounds = math.ceil(wanted / draws)
     for _ in progress(range(rounds), "Estimating the information"):

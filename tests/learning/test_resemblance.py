@@ -69,6 +69,7 @@ def failing():
 def beyond_exact_reach(monkeypatch):
     monkeypatch.setattr(finishing, "_MOST_EXACT_NANOSECONDS", 0)
     monkeypatch.setattr(inference, "_BEARABLE_NANOSECONDS", 0)
+    monkeypatch.setattr(recipe, "_MOST_HESSIAN_NANOSECONDS", 0)
 
 
 def search(data, **options):
@@ -141,6 +142,15 @@ def test_sampling_finds_the_exact_maximum_and_its_errors(feature, failing, beyon
     assert errors.square().mean().sqrt() < 1 / 3
     assert ((sampled.model.field - exact.model.field) / exact.field_se).square().mean().sqrt() < 1 / 3
     assert_close(sampled.coupling_se, exact.coupling_se, atol=0, rtol=0.1)
+
+
+def test_sampling_completes_missing_cells_under_its_own_model(failing):
+    """The pseudo-likelihood's completions would lend the rows its all-active phase."""
+    data = failing.masked_fill(torch.rand_like(failing) < 0.5, torch.nan)
+    sampled, exact = (fit(data, Topology.complete(12), tied=True, method=method) for method in ("sampled", "exact"))
+    # Two runs' imputations differ by a fifth of a standard error, and the draws add a third.
+    assert ((sampled.model.coupling - exact.model.coupling).abs() < exact.coupling_se).all()
+    assert ((sampled.model.field - exact.model.field).abs() < exact.field_se).all()
 
 
 def test_a_sampled_fit_is_the_same_under_any_seed(failing, beyond_exact_reach):
@@ -299,6 +309,14 @@ def test_a_failing_posterior_is_on_the_true_likelihood(prior, failing, monkeypat
         # The Gaussian is allowed an error of its own, as large as that of the draws.
         widths = post.coupling.std(0).mean() / exact.coupling.std(0).mean()
         assert widths.item() == pytest.approx(1, abs=0.05 if method == "exact" else 0.1)
+
+
+def test_laplaces_approximation_balances_a_strong_prior():
+    data = exact_draws(Ising(Topology.complete(4), 0.3), 300)
+    exact, laplace = (posterior(data, prior=priors.Normal(0.07), method=method) for method in ("exact", "laplace"))
+    scaled = (laplace.coupling.mean(0) - exact.coupling.mean(0)) / exact.coupling.std(0)
+    # Each of two runs has at least 100 effective draws.
+    assert scaled.square().mean().sqrt() < 2 * math.sqrt(2 / 100)
 
 
 def test_a_failing_variational_posterior_has_the_true_mode_for_its_model(failing):
