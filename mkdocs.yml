@@ -14,6 +14,7 @@ nav:
   - Training loops: training.md
   - Pictures: plots.md
   - Conversions: interop.md
+  - Several machines: executors.md
   - Saving: saving.md
   - Moving over: moving.md
   - Speed: speed.md

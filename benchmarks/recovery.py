@@ -4,8 +4,12 @@ Name the parts to run, or none for all: peers, rules, interactions, large, cover
 """
 
 import resource
+import subprocess
+import sys
+import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +19,7 @@ from benchmarks import workloads
 from benchmarks.common import in_new_process, run_parts, show, timed
 from pyro_ising import FitWarning, Ising, Topology, decimate, find_interactions, fit, lasso, recovery
 
+ROOT = Path(__file__).parents[1]
 SEEDS = range(20)
 
 
@@ -25,48 +30,25 @@ def draws(workload, seeds=SEEDS):
         yield truth, truth.sample((rows,))
 
 
-def node_by_node(regress, data, threads):
-    """A peer's coupling matrix. Both peers are fastest on one BLAS thread, with the nodes spread over threads."""
-    from threadpoolctl import threadpool_limits
-
-    table = data.double().numpy()
-
-    def row(node):
-        return (
-            np.insert(regress(table.compress(np.arange(table.shape[1]) != node, 1), (table[:, node] + 1) / 2), node, 0)
-            / 2
-        )
-
-    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
-        matrix = np.stack(list(pool.map(row, range(table.shape[1]))))
-    return Ising.from_matrix((matrix + matrix.T) / 2 * (matrix * matrix.T != 0))
+def run_peer(peer, threads, data):
+    """A peer's model, and the seconds that its fit took."""
+    python = ROOT / ".venv-adelie/bin/python" if peer == "adelie" else sys.executable
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "table.npy"), data.double().numpy())
+        printed = subprocess.check_output([python, "-m", "benchmarks.regressions", peer, str(threads), path], cwd=ROOT)
+        return Ising.from_matrix(np.load(path)), float(printed)
 
 
-def scikit_learn(predictors, target):
-    from sklearn.linear_model import LogisticRegression
-
-    return LogisticRegression(C=np.inf, max_iter=1000).fit(predictors, target).coef_[0]
+def at_best_threads(peer, data):
+    return partial(run_peer, peer, min({1, torch.get_num_threads()}, key=lambda count: run_peer(peer, count, data)[1]))
 
 
-def adelie_path(predictors, target):
-    import adelie
-
-    predictors = np.asfortranarray(predictors)
-    state = adelie.grpnet(predictors, adelie.glm.binomial(target), lmda_path_size=20, progress_bar=False, n_threads=1)
-    slopes = state.betas.toarray()
-    logits = predictors @ slopes.T + state.intercepts
-    deviance = 2 * (np.logaddexp(0, logits) - target[:, None] * logits).sum(0)
-    price = np.log(len(target)) + 0.5 * np.log(predictors.shape[1])
-    return slopes[np.argmin(deviance + price * np.count_nonzero(slopes, 1))]
+def with_time(estimator):
+    return lambda data: timed(lambda: estimator(data))
 
 
-def at_best_threads(regress, data):
-    threads = min({1, torch.get_num_threads()}, key=lambda count: timed(lambda: node_by_node(regress, data, count))[1])
-    return lambda data: node_by_node(regress, data, threads)
-
-
-def score(estimator, truth, data):
-    estimate, seconds = timed(lambda: estimator(data))
+def score(timed_estimator, truth, data):
+    estimate, seconds = timed_estimator(data)
     result = recovery(estimate, truth)
     return {
         "seconds": seconds,
@@ -85,11 +67,11 @@ def beside_peers(workload, seeds):
         "decimate": decimate,
         "lasso": lasso,
         'lasso(rule="and")': lambda data: lasso(data, rule="and"),
-        "scikit-learn": at_best_threads(scikit_learn, sample),
-        "adelie": at_best_threads(adelie_path, sample),
     }
     for estimator in estimators.values():
         estimator(sample)
+    estimators = {name: with_time(estimator) for name, estimator in estimators.items()}
+    estimators |= {peer: at_best_threads(peer, sample) for peer in ("scikit-learn", "adelie")}
     rows = [
         {"estimator": name, **score(estimator, truth, data)}
         for truth, data in draws(workload, seeds)
@@ -119,7 +101,7 @@ def rules():
         cases = list(draws(getattr(workloads, name)))
         row = {"workload": name}
         for label, estimator in estimators.items():
-            means = pd.DataFrame([score(estimator, *case) for case in cases]).mean()
+            means = pd.DataFrame([score(with_time(estimator), *case) for case in cases]).mean()
             row[label] = f"{means['false']:.2f} / {means['missed']:.2f}"
         rows.append(row)
     show("Mean false / missed edges", rows)
@@ -143,7 +125,7 @@ def interactions():
 
 def measure_alone(estimator, nodes, rows):
     truth, data = next(draws(lambda: workloads.wide(nodes, rows)))
-    result = score(estimator, truth, data)
+    result = score(with_time(estimator), truth, data)
     return {
         "call": estimator.__name__,
         "nodes": nodes,

@@ -1,6 +1,6 @@
 """Rewrite the tables of docs/speed.md.
 
-Name the tables, or none for all but two that need environments of their own: fits and gpu.
+Name the tables, or none for all but gpu.
 """
 
 import re
@@ -27,7 +27,7 @@ TABLES = {
     features: ["pyro-ppl", "networkx"],
     scaling: ["numba"],
     start_up: ["numba"],
-    fits: ["scikit-learn", "adelie"],
+    fits: ["scikit-learn"],
     gpu: ["triton", "thrml", "jax"],
 }
 
@@ -50,6 +50,9 @@ def conditions(table):
     processor = torch.cpu.get_capabilities()["cpu_name"]
     cpu = f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in ["torch", *TABLES[table]])
+    if table is fits:
+        (adelie,) = metadata.distributions(name="adelie", path=map(str, PAGE.parents[1].glob(".venv-adelie/lib/*/*")))
+        versions += f", adelie {adelie.version}"
     return f"{torch.cuda.get_device_name() if table is gpu else cpu}; {versions}."
 
 
@@ -63,5 +66,5 @@ def rewrite(table):
 
 if __name__ == "__main__":
     named = {table.__name__: table for table in TABLES}
-    for table in [named[name] for name in sys.argv[1:]] or [table for table in TABLES if table not in (fits, gpu)]:
+    for table in [named[name] for name in sys.argv[1:]] or [table for table in TABLES if table is not gpu]:
         rewrite(table)

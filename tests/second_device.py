@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,17 +33,25 @@ class Remote(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
+    def as_subclass(self, _):
+        return self.clone()
+
     def __repr__(self):
         return f"Remote({self.held})"
 
 
 class _Operations(TorchDispatchMode):
-    trips = 0
+    trips, has_float64 = 0, True
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, kind = dict(kwargs or {}), operation.overloadpacket
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
+        if kind is aten._efficientzerotensor:  # second derivatives use these, which hold no data
+            return self.__torch_dispatch__(aten.zeros.default, types, args, kwargs)
         if not is_remote and kwargs.get("device") != DEVICE:
             return operation(*args, **kwargs)
         local = [tensor for tensor in tensors if not isinstance(tensor, Remote) and tensor.dim()]
@@ -56,6 +65,9 @@ class _Operations(TorchDispatchMode):
         self.trips += bool(local or masks or not stays or kind in _READING)
         held, options = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
         result = operation(*held, **options | ({"device": torch.device("cpu")} if "device" in options else {}))
+        results = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        if not self.has_float64 and any(tensor.dtype == torch.float64 for tensor in results):
+            raise TypeError(f"{operation} needs float64, which this device doesn't have.")
         if not stays:
             return result
         return return_and_correct_aliasing(operation, args, kwargs, tree_map_only(torch.Tensor, Remote, result))
@@ -66,26 +78,35 @@ class _Constructors(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
-            return function(*args, **kwargs | {"device": None}).to(DEVICE)
+        if function in (torch.tensor, torch.as_tensor) and (kwargs.get("device") or _default_device()) == DEVICE:
+            is_tensor = torch.is_tensor(args[0])
+            return function(*args, **kwargs | {"device": args[0].device if is_tensor else "cpu"}).to(DEVICE)
         if function is torch.Tensor.new_tensor and args[0].is_meta:
-            return torch.tensor(*args[1:], **{"dtype": args[0].dtype} | kwargs).to(DEVICE)
+            return torch.tensor(*args[1:], **{"dtype": args[0].dtype} | kwargs, device="cpu").to(DEVICE)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and args[0].is_meta:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             index = tuple(_as_index(part) for part in index)
-            values = [torch.as_tensor(value, dtype=args[0].dtype) for value in args[2:]]
+            values = [
+                torch.as_tensor(value, dtype=args[0].dtype, device=getattr(value, "device", "cpu"))
+                for value in args[2:]
+            ]
             return function(args[0], index, *values)
         return function(*args, **kwargs)
+
+
+def _default_device():
+    return _device.CURRENT_DEVICE
 
 
 def _as_index(part):
     if torch.is_tensor(part) or not hasattr(part, "__len__"):
         return part
-    return torch.as_tensor(part, dtype=None if len(part) else torch.long)
+    return torch.as_tensor(part, dtype=None if len(part) else torch.long, device="cpu")
 
 
 @contextmanager
-def second_device():
+def second_device(has_float64=True):
     """Within this, `DEVICE` works. It gives an object whose `trips` counts copies and reads across devices."""
     with _Constructors(), _Operations() as operations:
+        operations.has_float64 = has_float64
         yield operations

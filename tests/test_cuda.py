@@ -184,7 +184,7 @@ def test_triton_follows_numba_under_its_own_schedules(side, chains):
     model = flat(Ising(Topology.grid(side, side), 0.3, 0.1))
     spins, seeds = torch.ones(1, chains, side**2, dtype=torch.int8), noise.draw_seeds((1, chains), model.device)
     there = kernels.sweep(model.to(torch.device("cuda")), spins.cuda(), seeds.cuda(), 10)
-    assert kernels.kernel_for(there).__name__.endswith("triton_kernel")
+    assert kernels.kernel_for(there) is kernels.triton_trials  # which would have warned of a failure
     assert (there.cpu() != numba_kernel.sweep(model, spins, seeds, 10, None, False)).float().mean() < 1e-5
 
 

@@ -65,6 +65,7 @@ def test_the_demo_runs(capsys):
     assert "rejected at the 5% level: the statistic is higher" in printed
 
 
+@pytest.mark.slow
 @each_notebook
 def test_a_notebook_runs_to_its_conclusion(path, request):
     notebook = nbformat.read(path, as_version=4)

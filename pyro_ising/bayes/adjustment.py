@@ -22,6 +22,7 @@ from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.lost_information import LostMoments, less_lost
 from pyro_ising.estimation.predictors import DensePredictor
 from pyro_ising.graphs.polynomial import evaluate, local_fields
+from pyro_ising.utils.devices import delivered
 from pyro_ising.utils.tensors import shape_of, with_batch_axes
 
 # H and V come from rows simulated at the mode, which works with one observed row or fewer rows than parameters.
@@ -82,6 +83,11 @@ class Adjustment:
         dtype = ising.field.dtype
         centre, basis = (tuple(part.to(dtype) for part in parts) for parts in (centre, basis))
         return cls(centre, basis, stretch.to(dtype), shift.to(dtype))
+
+    def to(self, device: torch.device) -> Adjustment:
+        centre, basis = (tuple(delivered(part, device) for part in parts) for parts in (self.centre, self.basis))
+        shift = delivered(self.shift, device) if isinstance(self.shift, Tensor) else self.shift
+        return Adjustment(centre, basis, delivered(self.stretch, device), shift)
 
     def __call__(self, ising: Ising) -> Ising:
         """The site's distribution with its parameters mapped. Axes left of the data's, such as particles, pass."""

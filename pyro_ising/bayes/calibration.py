@@ -15,7 +15,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_ising.bayes.adjustment import Adjustment, padded_parameters
-from pyro_ising.bayes.agreement import find_disagreement
+from pyro_ising.bayes.agreement import Disagreement, find_disagreement
 from pyro_ising.bayes.completed import Completed, SummedOut, draw_completions
 from pyro_ising.bayes.latents import IS_CALIBRATED, Latents, Model, refuse_strays, starting_trace
 from pyro_ising.distributions.ising import Ising
@@ -32,6 +32,8 @@ from pyro_ising.distributions.sites.guards import refuse_dependence, refuse_esti
 from pyro_ising.distributions.sites.probe import Record
 from pyro_ising.distributions.sites.views import View, base_of, subsampling, view_at, with_base
 from pyro_ising.sampling.sampler import MixingError
+from pyro_ising.utils.devices import common_device, device_for_doubles
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import holds, shape_of
 
 MAX_LATENTS = 20_000
@@ -183,17 +185,28 @@ def _calibrated(program: Program, *, by_default: bool) -> _Calibrated:
     for name, view in impute_at(mode.requires_grad_()).items():
         ising, data, weights = view.ising, view.site["value"], view.weights.detach()
         shape = torch.broadcast_shapes(ising.batch_shape, data.shape[:-1], weights.shape)
-        weights = weights.double().expand(shape)
         jacobian = _jacobian(name, padded_parameters(ising, len(shape)), mode)
         scored = calibrated.completions.get(name, data.expand(1, *shape, -1))
-        adjustment = Adjustment.at(ising, jacobian, data, scored, weights)
+        adjustment, disagreement = _adjusted(ising, jacobian, (data, scored, weights.expand(shape)), by_default)
         calibrated.sites[name] = data.detach().clone(), adjustment
-        if by_default and (disagreement := find_disagreement(ising, adjustment, scored[0], weights)):
+        if disagreement:
             if is_affordably_exact(ising, data):
                 calibrated.exact |= {name}
             elif disagreement.is_gross:
                 _refuse_disagreement(name, disagreement.size)
     return calibrated
+
+
+@plain_modes()
+def _adjusted(
+    ising: Ising, jacobian: tuple[Tensor, ...], rows: tuple[Tensor, Tensor, Tensor], is_checked: bool
+) -> tuple[Adjustment, Disagreement | None]:
+    """`rows` is the data, their completions and their weights, which may be on any devices."""
+    device = device_for_doubles(common_device(ising.field, *rows))
+    there, (data, scored, weights) = ising.to(device), (part.to(device) for part in rows)
+    adjustment = Adjustment.at(there, tuple(part.to(device) for part in jacobian), data, scored, weights.double())
+    disagreement = find_disagreement(there, adjustment, scored[0], weights.double()) if is_checked else None
+    return adjustment.to(ising.field.device), disagreement
 
 
 def _refuse_disagreement(name: str, size: float) -> NoReturn:

@@ -10,6 +10,7 @@ from torch.distributions import constraints
 
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.distributions.likelihoods import observed_log_likelihood
+from pyro_ising.utils.devices import on_one_device
 from pyro_ising.utils.tensors import with_batch_axes
 
 _SCORED_SPINS = 2**16
@@ -33,7 +34,7 @@ class _Incomplete(TorchDistribution):
         super().__init__(ising.batch_shape, ising.event_shape, validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        scores = self._scores(value)
+        scores = self._scores(value).to(self._model[1].device)
         return scores + scores.new_zeros(self.batch_shape)
 
     def _scores(self, value: Tensor) -> Tensor:
@@ -49,7 +50,8 @@ class Completed(_Incomplete):
         self._completions = with_batch_axes(completions.movedim(0, -2), len(ising.batch_shape) + 1).movedim(-2, 0)
 
     def _scores(self, value: Tensor) -> Tensor:
-        return self._family.log_pseudolikelihood(*self._model, self._completions).mean(0)
+        graph, *parameters = self._model
+        return self._family.log_pseudolikelihood(graph, *on_one_device(*parameters, self._completions)).mean(0)
 
 
 class SummedOut(_Incomplete):

@@ -117,9 +117,9 @@ class Exchange(MCMCKernel):
         if math.isfinite(log_ratio):
             for name, view in sites.items():
                 ratios = exchanged_log_ratios(self._current[name].ising, view.ising, view.site["value"])
-                log_ratio += float(ratios.where(view.weights > 0, 0).sum())
+                log_ratio += float(ratios.where(view.weights.to(ratios.device) > 0, 0).sum())
         acceptance = math.exp(min(log_ratio, 0)) if math.isfinite(log_ratio) else 0.0
-        if torch.rand(()) < acceptance:
+        if torch.rand((), device="cpu") < acceptance:
             self._point, self._potential, self._current = point, potential, sites
         return acceptance
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyro_ising.estimation.design import Design
-from pyro_ising.utils.compiling import on_disk
+from pyro_ising.utils.disk_cache import on_disk
 from pyro_ising.utils.threads import run_in_shares
 
 # A NumPy array or a SciPy sparse one, which share the operators used here.

@@ -20,7 +20,7 @@ from pyro_ising.bayes.starting import Start
 from pyro_ising.bayes.tempered import tempered
 from pyro_ising.bayes.variational import precision_entries
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.reading import read_dataset, require_rows
+from pyro_ising.data.reading import FITTED_COLUMNS_PER_ROW, read_dataset, require_rows
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.simulation import one_row_each
 from pyro_ising.estimation.boltzmann import is_affordable
@@ -34,6 +34,7 @@ from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import TopologyLike
 from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.progress import progress
 
 Method: TypeAlias = Literal["auto", "exact", "calibrated", "exchange", "variational", "laplace"]
@@ -49,6 +50,8 @@ _LEAST_RECORDS = 125
 _MOST_THINNING = 32
 
 
+@plain_modes()
+@torch.no_grad()
 def posterior(
     data: Data,
     topology: TopologyLike | None = None,
@@ -107,45 +110,44 @@ def posterior(
     if not (0 < field_scale < math.inf and 0 < effort < math.inf):
         raise ValueError(f"field_scale and effort must be positive, got {field_scale!r} and {effort!r}.")
     prior = priors.Normal() if prior is None else prior
-    # The exact likelihood takes gradients of its own, whatever mode the caller is in.
-    with torch.inference_mode(False), torch.no_grad():
-        given = read_dataset(
-            data,
-            topology,
-            weights=weights,
-            covariates=covariates,
-            clusters=clusters,
-            options=RowOptions(serial, counts, missing, min_sum, max_sum),
-            positive=positive,
-            family=family,
-        )
-        dataset = _checked(given, tied).to("cpu")
-        conditionals = Conditionals.of(dataset, tied=tied, field=field)
-        count = 8 if conditionals.size < _MANY_PARAMETERS else 4
-        chosen = _choose(method, conditionals, count)
-        mixture = mixture_of(prior, conditionals, count)
-        if dataset.rows.are_independent:
-            rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
-            start = Start(conditionals.with_data(rows), mixture, field_scale, chosen)
-        else:
-            likelihood = tempered(conditionals)
-            start = Start(likelihood.conditionals, mixture, field_scale, chosen, likelihood.factors)
-        most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
-        run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, method == "auto")
-        return Posterior(
-            given,
-            conditionals.design,
-            run.records,
-            draws,
-            run.diagnostics,
-            point=run.point[0],
-            method=run.method,
-            prior=prior,
-            prior_inclusion=mixture.inclusion if isinstance(mixture, Spikes) else None,
-            positive=positive,
-            failed_check=run.failed_check,
-            is_stranded=run.is_stranded,
-        ).warned()
+    given = read_dataset(
+        data,
+        topology,
+        weights=weights,
+        covariates=covariates,
+        clusters=clusters,
+        options=RowOptions(serial, counts, missing, min_sum, max_sum),
+        positive=positive,
+        family=family,
+        columns_per_row=math.inf if tied else FITTED_COLUMNS_PER_ROW,
+    )
+    dataset = _checked(given, tied).to("cpu")
+    conditionals = Conditionals.of(dataset, tied=tied, field=field)
+    count = 8 if conditionals.size < _MANY_PARAMETERS else 4
+    chosen = _choose(method, conditionals, count)
+    mixture = mixture_of(prior, conditionals, count)
+    if dataset.rows.are_independent:
+        rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
+        start = Start(conditionals.with_data(rows), mixture, field_scale, chosen)
+    else:
+        likelihood = tempered(conditionals)
+        start = Start(likelihood.conditionals, mixture, field_scale, chosen, likelihood.factors)
+    most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
+    run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, method == "auto")
+    return Posterior(
+        given,
+        conditionals.design,
+        run.records,
+        draws,
+        run.diagnostics,
+        point=run.point[0],
+        method=run.method,
+        prior=prior,
+        prior_inclusion=mixture.inclusion if isinstance(mixture, Spikes) else None,
+        positive=positive,
+        failed_check=run.failed_check,
+        is_stranded=run.is_stranded,
+    ).warned()
 
 
 class _Run(NamedTuple):

@@ -92,15 +92,15 @@ class Latents:
         from scipy.optimize import minimize
 
         def evaluate(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            point = torch.tensor(values).to(start).requires_grad_()
+            point = torch.tensor(values, dtype=start.dtype, device=start.device).requires_grad_()
             value = self.potential(point)
             (gradient,) = torch.autograd.grad(value, point)
             # A finite wall, which the line search can back away from.
-            return value.nan_to_num(1e30, 1e30).item(), gradient.nan_to_num(0, 0, 0).double().cpu().numpy()
+            return value.nan_to_num(1e30, 1e30).item(), gradient.nan_to_num(0, 0, 0).cpu().double().numpy()
 
-        first = start.detach().double().cpu().numpy()
+        first = start.detach().cpu().double().numpy()
         result = minimize(evaluate, first, jac=True, method="L-BFGS-B", options={"maxiter": 500})
-        return torch.tensor(result.x).to(start)
+        return torch.tensor(result.x, dtype=start.dtype, device=start.device)
 
     def _unflattened(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = zip(self._like.items(), flat.split([like.numel() for like in self._like.values()]), strict=True)

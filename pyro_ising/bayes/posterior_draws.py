@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -25,6 +24,7 @@ from pyro_ising.fitting.fitted import FitWarning
 from pyro_ising.fitting.notes import on_withheld_rows
 from pyro_ising.graphs.topology import Label, Term
 from pyro_ising.utils.arguments import preview
+from pyro_ising.utils.modes import on_demand, plain_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,13 +63,15 @@ class Posterior(ParameterDraws):
         """The draws as a batch of models."""
         return self.draws_for(self.data)
 
+    @plain_modes()
     def draws_for(self, data: Dataset) -> Ising:
         """The same at these data's covariates."""
-        coupling, field = self.coupling[:, None], self._like_data(self.conditionals.with_data(data).field(self._draws))
+        field = data.as_result(self.conditionals.with_data(data).field(self._draws))
+        coupling = self.coupling[:, None].to(field)
         parameters = (coupling, field) if data.varies_by_row else (coupling[:, 0], field[:, 0])
         return distribution_of(data.family)(self.topology, *parameters)
 
-    @cached_property
+    @on_demand
     def model(self) -> Ising:
         """The posterior mean. Under `SpikeAndSlab`, the median-probability model: the terms that most draws include.
 
@@ -78,7 +80,9 @@ class Posterior(ParameterDraws):
         coupling = self.design.coupling(self.point)
         kept = coupling.nonzero()[:, 0]
         topology = self.topology.with_graph(self.design.restricted(kept).graph)
-        return distribution_of(self.data.family)(topology, self._like_data(coupling[kept]), self._field_of(self.point))
+        return distribution_of(self.data.family)(
+            topology, self.data.as_result(coupling[kept]), self._field_of(self.point)
+        )
 
     @property
     def r_hat(self) -> Tensor:
@@ -115,13 +119,13 @@ class Posterior(ParameterDraws):
         """The Monte Carlo error of each Bayes factor's logarithm."""
         return self._by_term("log_bayes_factor_se")
 
-    @cached_property
+    @on_demand
     def constant(self) -> tuple[Label, ...]:
         """The nodes that never vary, whose couplings the data can't tell from fields."""
         nodes = [] if self.design.tied else self.data.is_constant[0].nonzero()[:, 0].tolist()
         return tuple(self.topology.nodes[node] for node in nodes)
 
-    @cached_property
+    @on_demand
     def separated(self) -> tuple[Term, ...]:
         """The pairs with an empty cell in their table. The data bound them on one side, and the prior on the other."""
         terms = (self.topology.term(term) for term in empty_cells(self.conditionals)[0].nonzero()[:, 0].tolist())
@@ -161,7 +165,7 @@ class Posterior(ParameterDraws):
     def warned(self) -> Posterior:
         """This posterior, after warning the caller of what makes it doubtful."""
         if self._doubts:
-            warnings.warn(" ".join(self._doubts), FitWarning, stacklevel=3)
+            warnings.warn(" ".join(self._doubts), FitWarning, stacklevel=5)
         return self
 
     def __repr__(self) -> str:
@@ -179,7 +183,7 @@ class Posterior(ParameterDraws):
             lines.append(f"These pairs are separated, so the prior bounds them: {preview(self.separated)}.")
         return "\n".join([*lines, *self.notes, *self._doubts, *on_withheld_rows(self.data, self.design)])
 
-    @cached_property
+    @on_demand
     def notes(self) -> tuple[str, ...]:
         """What came of checking that the model's draws resemble the data."""
         return tuple(self._check_notes())
@@ -216,7 +220,7 @@ class Posterior(ParameterDraws):
     def _by_chain(self) -> Tensor:
         chains, length, _ = self.records.shape
         kept = math.ceil(self.num_draws / chains)
-        return self.records[:, torch.arange(kept) * length // kept]
+        return self.records[:, torch.arange(kept, device=self.records.device) * length // kept]
 
     @property
     def _draws(self) -> Tensor:
@@ -226,7 +230,7 @@ class Posterior(ParameterDraws):
     def _nodes(self) -> list[str]:
         return [str(node) for node in self.topology.nodes] if self.design.per_node else ["all nodes"]
 
-    @cached_property
+    @on_demand
     def _evidence(self) -> dict[str, Tensor]:
         if self.prior_inclusion is None:
             return {}
@@ -242,4 +246,4 @@ class Posterior(ParameterDraws):
         }
 
     def _by_term(self, name: str) -> Tensor | None:
-        return self._like_data(self.design.coupling(self._evidence[name])) if self._evidence else None
+        return self.data.as_result(self.design.coupling(self._evidence[name])) if self._evidence else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -49,12 +50,13 @@ class Prior:
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scale must be positive and finite, got {self.scale!r}.")
 
-    def sample(self, name: str, topology: TopologyLike) -> Tensor:
-        """Couplings `(..., terms)`, drawn at Pyro sites whose names start with `name`."""
+    def sample(self, name: str, topology: TopologyLike, *, device: torch.device | str | None = None) -> Tensor:
+        """Couplings `(..., terms)`, drawn at Pyro sites whose names start with `name`, on `device` or the default."""
         graph = as_topology(topology).hypergraph
         if not graph.num_terms:
             raise ValueError("topology has no terms to put a prior on.")
-        return self._couplings(name, graph)
+        with nullcontext() if device is None else torch.device(device):
+            return self._couplings(name, graph)
 
     def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no law of its own. Use a subclass that defines sample.")
@@ -186,7 +188,8 @@ class SpikeAndSlab(Prior):
 
     def _couplings(self, name: str, graph: Hypergraph) -> Tensor:
         if isinstance(inclusion := self.inclusion_on(graph), torch.distributions.Beta):
-            rates = dist.Beta(inclusion.concentration1, inclusion.concentration0)
+            device = torch.get_default_device()
+            rates = dist.Beta(inclusion.concentration1.to(device), inclusion.concentration0.to(device))
             share = _by_term(graph, pyro.sample(f"{name}_rate", rates.expand([len(graph.blocks())]).to_event(1)))
         else:
             share = torch.tensor(inclusion)

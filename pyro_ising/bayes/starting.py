@@ -13,10 +13,12 @@ from pyro_ising.bayes.chains import Chains, CorrectedChains, GaussianChains
 from pyro_ising.bayes.laplace import LaplaceApproximation
 from pyro_ising.bayes.mixtures import Mixture, Spikes
 from pyro_ising.bayes.targets import Calibrated, Exact, Exchanged, Gaussian, Target
+from pyro_ising.bayes.thinning import is_worth_thinning
 from pyro_ising.bayes.variational import Variational
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.design import Design
-from pyro_ising.estimation.estimate import starting_point
+from pyro_ising.estimation.estimate import SEPARATED_RIDGE, Estimate, starting_point
+from pyro_ising.estimation.lost_information import cost_of_missing_cells
 from pyro_ising.estimation.missing import completed_for_selection
 from pyro_ising.estimation.solver import Penalty, minimise
 from pyro_ising.utils.progress import progress
@@ -68,11 +70,15 @@ class Start:
             chains = GaussianChains(self.conditionals.design, self.mixture, theta, gaussian, self.field_scale)
         else:
             target: Target
+            rows, factors = self.conditionals, self.variance_factors
             if self.method == "calibrated":
-                target = Calibrated(self._completed, gaussian, self.variance_factors)
+                if rows.data.is_incomplete and is_worth_thinning(rows):
+                    # Too many rows to impute at each step. They are imputed once, and what they lack widens the law.
+                    rows, factors = self._completed, self._cost_of_missing_cells() * (1 if factors is None else factors)
+                target = Calibrated(self._completed, gaussian, factors)
             else:
                 target = (Exact if self.method == "exact" else Exchanged)(self._completed, gaussian)
-            chains = CorrectedChains(self.conditionals, self.mixture, theta, target, self.field_scale)
+            chains = CorrectedChains(rows, self.mixture, theta, target, self.field_scale)
         chains.warm_up(_WARM_UP * (5 if self.method == "exchange" else 1))
         return chains
 
@@ -96,6 +102,11 @@ class Start:
         couplings = self.mixture.variances(self.mixture.latent).mean(0)
         fields = couplings.new_full((self.conditionals.size - len(couplings),), self.field_scale**2)
         return Design.join(couplings, fields)[None]
+
+    def _cost_of_missing_cells(self) -> Tensor:
+        theta, free = self.pilot.gaussian.centre, torch.ones_like(self.pilot.gaussian.centre, dtype=torch.bool)
+        estimate = Estimate(theta, torch.full_like(theta, SEPARATED_RIDGE), free, ~free, free[:, 0])
+        return cost_of_missing_cells(self.conditionals, self._completed, estimate)
 
     @cached_property
     def _completed(self) -> Conditionals:

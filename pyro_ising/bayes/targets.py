@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_ising.bayes.auxiliary import exchanged_log_ratios
 from pyro_ising.bayes.laplace import LaplaceApproximation
 from pyro_ising.bayes.sandwich import Sandwich
+from pyro_ising.bayes.thinning import is_worth_thinning, thinned
 from pyro_ising.bayes.variational import Variational
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.distributions.ising import Ising
@@ -105,8 +106,15 @@ class Calibrated(Target):
 
     def _take(self, rows: Conditionals) -> None:
         dtype = torch.float32 if float(rows.data.size[0]) <= _SINGLE_PRECISION_ROWS else torch.float64
-        self._pseudo = rows.with_dtype(dtype)
-        self._slope = self._pseudo(self.centre.expand(len(rows.data.spins), -1)).gradient @ self._lacking
+        self._pseudo, chains = rows.with_dtype(dtype), len(rows.data.spins)
+        if rows.data.spins.stride(0) or not is_worth_thinning(rows):
+            self._slope = self._pseudo(self.centre.expand(chains, -1)).gradient @ self._lacking
+            return
+        # The chains share one long table.
+        whole = self._pseudo.with_data(rows.data.select(slice(1)))
+        few, gradient = thinned(whole), whole(self.centre).gradient
+        self._slope = gradient @ self._lacking + (gradient - few(self.centre).gradient) @ self._stretch.T
+        self._pseudo = few.with_data(few.data.for_each_of(chains))
 
     def _loss(self, theta: Tensor) -> Tensor:
         return (self._pseudo.loss(self._stretched(theta)) + (theta * self._slope).sum(-1)) / self._temperature

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
-from pyro_ising.estimation.covariance import sandwich
 from pyro_ising.estimation.design_effects import design_effects
-from pyro_ising.estimation.lost_information import incomplete_sandwich
+from pyro_ising.estimation.lost_information import cost_of_missing_cells
 from pyro_ising.estimation.missing import Completions, maximise_observed
 
 
@@ -36,8 +35,7 @@ def tempered(conditionals: Conditionals) -> Tempered:
         rows = Completions(observed, estimate.theta).at(estimate.theta).conditionals.compressed()
         rows = rows.with_data(replace(rows.data, source=None))
         if rows.size <= DENSE_LIMIT:
-            lost = incomplete_sandwich(observed, estimate).norm(dim=0) / sandwich(rows, estimate).norm(dim=0)
-            factors = factors * lost.square().nan_to_num(1).clamp(min=1)
+            factors = factors * cost_of_missing_cells(observed, rows, estimate)
     temperature = conditionals.design.split(factors).couplings.median()
     data = replace(rows.data, weights=rows.data.weights / temperature, design_effect=1.0)
     return Tempered(rows.with_data(data), factors / temperature)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +14,13 @@ from torch import Tensor
 from pyro_ising.checks.multilinear import Statistic, Statistics, TableStatistic, bind
 from pyro_ising.checks.statistics import MEAN_FORMS, ORDERS
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.simulation import simulate
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.fitting.parameter_result import parameter_name
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.utils.devices import CPU
+from pyro_ising.utils.modes import callers_default_device
 
 
 class Battery:
@@ -28,13 +33,15 @@ class Battery:
         width: How many values a call holds for each row.
     """
 
-    def __init__(self, statistics: Statistics, model: Ising, data: Tensor) -> None:
+    def __init__(self, statistics: Statistics, model: Ising, data: Tensor, device: torch.device) -> None:
+        """The user's own functions get the model and the spins on `device`."""
         named = _named(statistics)
         if not named or not all(map(callable, named.values())):
             raise TypeError(f"statistic must be a callable, such as a Multilinear, or several, got {statistics!r}.")
-        self._statistics = [bind(statistic, model) for statistic in named.values()]
-        self._dtype = data.dtype
-        parts, are_means = zip(*(_by_table(statistic, data) for statistic in self._statistics), strict=True)
+        self._dtype, self._device, self._default_device = data.dtype, device, callers_default_device()
+        with self._as_the_caller():
+            self._statistics = [bind(statistic, model.to(device)) for statistic in named.values()]
+        parts, are_means = zip(*(self._by_table(statistic, data) for statistic in self._statistics), strict=True)
         sizes = torch.tensor([part[0].numel() for part in parts])
         self.averages_rows = torch.tensor(are_means).repeat_interleave(sizes).to(data.device)
         self._is_scalar = callable(statistics) and parts[0].dim() == 1
@@ -50,16 +57,21 @@ class Battery:
 
     def __call__(self, tables: Tensor) -> Tensor:
         """float64 values `(data sets, k)`."""
-        return _join([_by_table(statistic, tables)[0] for statistic in self._statistics])
+        return _join([self._by_table(statistic, tables)[0] for statistic in self._statistics])
 
-    def simulated(self, model: Parameters, like: Dataset, count: int, sampler: Sampler) -> Tensor:
+    def of(self, batch: Dataset) -> Tensor:
+        return self(batch.spins)
+
+    def simulated(
+        self, model: Parameters, like: Dataset, count: int, sampler: Sampler, executor: Executor | None
+    ) -> Tensor:
         """The values of `count` data sets drawn from the model."""
-        return torch.cat([self(batch.spins) for batch in simulate(model, like, count, sampler, self.width)])
+        return torch.cat(list(Simulation.of(model, like, sampler, self.width).over(self.of, count, executor)))
 
     def by_row(self, tables: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
         """Values `(data sets, rows, k)` for each of these sets of rows. A table statistic repeats in each row."""
         # A user's statistic may know which row is which, so it sees the tables whole.
-        wholes = [None if _mean_form(each) else _evaluate(each, tables).float() for each in self._statistics]
+        wholes = [None if _mean_form(each) else self._evaluate(each, tables).float() for each in self._statistics]
         for part in parts:
             rows = tables[:, part].float()
             values = [
@@ -71,6 +83,29 @@ class Battery:
     def shaped(self, values: Tensor) -> Tensor:
         """Values `(data sets, k)` as the user's statistic would give them."""
         return (values[:, 0] if self._is_scalar else values).to(self._dtype)
+
+    def _by_table(self, statistic: Statistic, tables: Tensor) -> tuple[Tensor, bool]:
+        """Each table's value, and whether it is a mean over the rows."""
+        if form := _mean_form(statistic):
+            return form(tables), True
+        values = self._evaluate(statistic, tables)
+        return values.mean(1), values.shape[1] == tables.shape[1]
+
+    def _evaluate(self, statistic: Statistic, tables: Tensor) -> Tensor:
+        with self._as_the_caller():
+            values = torch.as_tensor(statistic(tables.to(self._device))).to(tables.device)
+        is_table = isinstance(statistic, TableStatistic) or values.shape[:2] != tables.shape[:2]
+        if values.shape[:1] != tables.shape[:1] or values.dim() > 3 - is_table:
+            raise ValueError(
+                f"statistic must give shape {tuple(tables.shape[:2])}, with at most one more axis, for spins of shape "
+                f"{tuple(tables.shape)}, but gave {tuple(values.shape)}. Keep the leading axes, as x.sum(-1) does."
+            )
+        if not values.isfinite().all():
+            raise ValueError("statistic gave NaN or an infinite value, which can't be ranked.")
+        return (values[:, None] if is_table else values).double()
+
+    def _as_the_caller(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._default_device == CPU else self._default_device
 
 
 def _named(statistics: Statistics) -> Mapping[str, Statistic]:
@@ -98,26 +133,5 @@ def _mean_form(statistic: Statistic) -> Statistic | None:
     return next((form for known, form in MEAN_FORMS if known is statistic), None)
 
 
-def _by_table(statistic: Statistic, tables: Tensor) -> tuple[Tensor, bool]:
-    """Each table's value, and whether it is a mean over the rows."""
-    if form := _mean_form(statistic):
-        return form(tables), True
-    values = _evaluate(statistic, tables)
-    return values.mean(1), values.shape[1] == tables.shape[1]
-
-
 def _join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.reshape(len(part), -1) for part in parts], -1)
-
-
-def _evaluate(statistic: Statistic, tables: Tensor) -> Tensor:
-    values = torch.as_tensor(statistic(tables))
-    is_table = isinstance(statistic, TableStatistic) or values.shape[:2] != tables.shape[:2]
-    if values.shape[:1] != tables.shape[:1] or values.dim() > 3 - is_table:
-        raise ValueError(
-            f"statistic must give shape {tuple(tables.shape[:2])}, with at most one more axis, for spins of shape "
-            f"{tuple(tables.shape)}, but gave {tuple(values.shape)}. Keep the leading axes, as x.sum(-1) does."
-        )
-    if not values.isfinite().all():
-        raise ValueError("statistic gave NaN or an infinite value, which can't be ranked.")
-    return (values[:, None] if is_table else values).double()

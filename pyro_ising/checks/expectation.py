@@ -39,9 +39,9 @@ def expectation(model: Ising, statistic: Statistic, given: Given = None, *, draw
         raise TypeError(f"model must be an Ising, such as fitted.model, got {type(model).__name__}.")
     if not callable(statistic) or isinstance(statistic, TableStatistic):
         raise TypeError(f"statistic must be a callable on single rows of spins, got {statistic!r}.")
-    coupling, field = model.unexpanded_parameters
     size = model.topology.num_nodes
-    fixed = read_given({} if given is None else given, model.topology, field)
+    fixed = read_given({} if given is None else given, model.topology, model.field)
+    coupling, field = model.to(fixed.device).unexpanded_parameters
     fixed = torch.where(fixed.isnan(), field.detach().sign() * field.isinf(), fixed)
     shape = broadcast_batches(distribution=model.batch_shape, given=fixed.shape[:-1])
     is_exact = size < require_count("draws", draws, minimum=2).bit_length()

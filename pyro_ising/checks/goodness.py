@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -29,6 +30,8 @@ from pyro_ising.fitting.fitted import Fit
 from pyro_ising.graphs.columns import Data
 from pyro_ising.sampling.sampler import MixingError, Sampler
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.executors import require_executor
+from pyro_ising.utils.modes import plain_modes
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,6 +108,7 @@ class GoodnessOfFit(Ranked):
         return [Caveat(headline, detail)] if stuck.any() else []
 
 
+@plain_modes()
 @torch.no_grad()
 def goodness_of_fit(
     data: Data,
@@ -122,6 +126,7 @@ def goodness_of_fit(
     sampler: Sampler | None = None,
     positive: Hashable = None,
     missing: Missing = None,
+    executor: Executor | None = None,
 ) -> GoodnessOfFit:
     """Test a fitted model by ranking the data's statistic among those of simulated data sets.
 
@@ -140,6 +145,7 @@ def goodness_of_fit(
         weights: As in `fit`, and so are `clusters` to `max_sum`, and `missing`. A result remembers its own.
         sampler: Draws the replicates. By default, the model's own.
         positive: The value that means +1, as in `as_spins`. A `Fit` knows its own.
+        executor: As in `bootstrap`.
 
     References:
         Daskalakis, Dikkala and Kamath (2017). Concentration of multilinear functions of the Ising model with
@@ -156,6 +162,7 @@ def goodness_of_fit(
     """
     require_choice("method", method, ("calibrated", "plug_in"))
     replicates = require_count("replicates", replicates, minimum=2)
+    require_executor(executor)
     real = _read(
         data,
         fitted,
@@ -169,14 +176,17 @@ def goodness_of_fit(
     if observed.is_incomplete:
         # A table that the model has completed is a draw from it, if it is right. An average of several isn't.
         observed = impute(source, observed, sampler=model.sampler)
-    battery = Battery(statistic, model, observed.spins)
+    battery = Battery(statistic, model, observed.spins, real.result_device)
     if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:
-        outcome, conditionals = _calibrated(fitted, observed, battery, replicates, sampler), fitted.conditionals
+        outcome, conditionals = (
+            _calibrated(fitted, observed, battery, replicates, sampler, executor),
+            fitted.conditionals,
+        )
     else:
-        null, conditionals = battery.simulated(source, observed, replicates, sampler or model.sampler), None
+        null, conditionals = battery.simulated(source, observed, replicates, sampler or model.sampler, executor), None
         outcome = GoodnessOfFit(battery.observed, battery.shaped(null), False, battery.names, observed.coding)
     null = widened(outcome.null.reshape(replicates, -1), battery, real, stand_ins._replace(data=observed), conditionals)
-    return replace(outcome, null=battery.shaped(null))
+    return replace(outcome, observed=real.as_result(outcome.observed), null=real.as_result(battery.shaped(null)))
 
 
 def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
@@ -200,10 +210,12 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
         raise ValueError("fitted must have a single pair coupling to compare. Use fit(..., tied=True) on a graph.")
     if not critical_coupling > 0:
         raise ValueError(f"critical_coupling must be positive, got {critical_coupling!r}.")
-    return fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling
+    return (fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling).to(fitted.data.result_device)
 
 
-def _calibrated(fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None) -> GoodnessOfFit:
+def _calibrated(
+    fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None, executor: Executor | None
+) -> GoodnessOfFit:
     """By regression where the sufficient statistics are near normal, and by matching them exactly where not."""
 
     def outcome(null: Tensor, states: int | None = None, held_rows: int | None = None) -> GoodnessOfFit:
@@ -218,13 +230,13 @@ def _calibrated(fitted: Fit, data: Dataset, battery: Battery, count: int, sample
     if not is_small:
         try:
             calibration = Calibration.anchored(fitted, data, battery, sampler)
-            replicates = calibration.draw(count)
+            replicates = calibration.draw(count, executor)
             if not can_match or replicates.suit_a_regression:
-                return outcome(calibration.null(replicates), held_rows=calibration.held_rows)
+                return outcome(calibration.null(replicates, executor), held_rows=calibration.held_rows)
         except MixingError:
             if not can_match:
                 raise
-    return outcome(*matched_null(fitted, data, battery, count, sampler))
+    return outcome(*matched_null(fitted, data, battery, count, sampler, executor))
 
 
 def _read(data: Data, fitted: Fit | Ising, given: PerRow, options: RowOptions, positive: Hashable) -> Dataset:
@@ -239,12 +251,12 @@ def _read(data: Data, fitted: Fit | Ising, given: PerRow, options: RowOptions, p
             f"A test takes one data set and one model, or one for each row, but got {len(observed.spins)} data sets "
             f"and a model of batch shape {tuple(fitted.batch_shape)}. Loop over the batch."
         )
-    return observed
+    return observed.beside(fitted.field)
 
 
 def _model_of(fitted: Fit | Ising, data: Dataset, rows: Tensor) -> Ising:
     """For these rows of the data."""
-    model = fitted.model if isinstance(fitted, Fit) else fitted
+    model = (fitted.model if isinstance(fitted, Fit) else fitted).to(data.spins.device)
     if not model.batch_shape:
         return model
     if isinstance(fitted, Fit):

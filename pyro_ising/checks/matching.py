@@ -8,6 +8,7 @@ too few, a chain adds companions to each kept draw and to the data, in a way tha
 from __future__ import annotations
 
 import math
+from concurrent.futures import Executor
 from contextlib import suppress
 
 import numpy as np
@@ -18,7 +19,7 @@ from pyro_ising.checks.anchor import find_anchor
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.walk import Table, Walk, companions, tune
 from pyro_ising.data.dataset import Dataset, distinct_rows
-from pyro_ising.data.simulation import simulate
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.estimate import Estimate
@@ -26,6 +27,7 @@ from pyro_ising.estimation.predictors import tied_predictor
 from pyro_ising.fitting.fitted import Fit
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import MixingError, Sampler
+from pyro_ising.utils.seeding import count_generator
 
 # Rows times nodes: up to which a tied fit is always matched, and up to which it can be.
 SMALL_CELLS, MOST_CELLS = 200, 2**15
@@ -36,7 +38,6 @@ _LEAST_STEPS, _SWEEPS, _WALKED_WORK = 2**10, 12, 2**18
 _LEAST_BUDGETED = 200
 _DRAWING_ROUNDS = 4
 _COIN_TABLES = 8
-_VALUES_PER_PASS = 2**21
 # The chain can do without the draws, so a model that is hard to sample is soon given up.
 _IMPATIENT = Auto(effort=0.01)
 # Real covariates never give the same sum twice. Theirs match within this share of its sd under independent spins.
@@ -44,12 +45,11 @@ _COVARIATE_TOLERANCE = 0.2
 
 
 def matched_null(
-    fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None
+    fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None, executor: Executor | None
 ) -> tuple[Tensor, int]:
     """The statistics `(count, k)` of matching tables, and how many different tables those and the data are."""
     tables = matching_tables(fitted.conditionals.with_data(data), fitted.estimate, count, sampler)
-    step = max(_VALUES_PER_PASS // (data.spins.shape[1] * max(data.spins.shape[2], battery.width)), 1)
-    null = torch.cat([battery(part.to(data.spins)) for part in tables.split(step)])
+    null = torch.cat(list(Simulation.of_tables(tables, data, battery.width).over(battery.of, count, executor)))
     states = distinct_rows(torch.cat([data.spins.char(), tables]).flatten(1)).first
     return _without_rounding(null, battery, data.spins), len(states)
 
@@ -75,7 +75,7 @@ def matching_tables(conditionals: Conditionals, start: Estimate, count: int, sam
         model = conditionals.model(find_anchor(conditionals, start, sampler or _IMPATIENT).theta[0])
         for _ in range(_DRAWING_ROUNDS):
             draws = math.ceil(budgeted * _DRAWN_WORK / work / _DRAWING_ROUNDS)
-            for batch in simulate(model, data, draws, sampler or _IMPATIENT):
+            for batch in Simulation.of(model, data, sampler or _IMPATIENT).batches(draws):
                 matches = ((_sufficient(conditionals, batch.spins) - target).abs() <= tolerance).all(-1)
                 kept = torch.cat([kept, batch.spins[matches].char()])
             if len(kept) >= count:
@@ -88,7 +88,7 @@ def matching_tables(conditionals: Conditionals, start: Estimate, count: int, sam
 
 def _add_companions(walk: Walk, seeds: Table, count: int, steps: int) -> Table:
     """`count` more tables, shared out evenly among the seeds. The first seed is the data."""
-    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    rng = count_generator()
     tune(walk, steps // 10, rng)
     sizes = np.bincount(np.arange(count + len(seeds)) % len(seeds))
     # For its rank to be uniform, the data's group is that of a table chosen at random.

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from pyro_ising.graphs.columns import match_labels
 from pyro_ising.graphs.polynomial import evaluate
 from pyro_ising.graphs.topology import Topology, TopologyLike, as_topology
 from pyro_ising.utils.arguments import require_choice
+from pyro_ising.utils.devices import delivered, for_doubles
 from pyro_ising.utils.tensors import Values, as_real_tensors, holds, with_last_axis
 
 Statistic: TypeAlias = Callable[[Tensor], Tensor]
@@ -60,7 +62,7 @@ class Multilinear:
         }
         # Numbers have no precision of their own, so they keep double's until they meet the spins.
         self._is_typed = any(hasattr(value, "dtype") for value in given.values())
-        tensors = as_real_tensors(**given, precision=0.0 if self._is_typed else torch.zeros((), dtype=torch.float64))
+        tensors = as_real_tensors(**given, precision=0.0 if self._is_typed else np.zeros(()))
         for name, tensor in zip(given, tensors, strict=False):
             if holds(tensor.isfinite()) is False:
                 raise ValueError(f"{name} must be finite, but has {tensor[~tensor.isfinite()][0].item()}.")
@@ -159,7 +161,7 @@ class TwoSample(TableStatistic):
             raise ValueError(f"The two-sample statistic needs at least two rows, got shape {tuple(table.shape)}.")
         # The average over pairs of rows is twice a sample covariance.
         centred = copy.copy(self.function)
-        mean = table.mean(-2, keepdim=True, dtype=torch.float64)
+        mean = delivered(for_doubles(table).mean(-2, keepdim=True, dtype=torch.float64), table.device)
         centred.center = mean if centred._columns is None else mean[..., centred._columns]
         return 2 * centred(table).sum(-1) / (rows - 1)
 

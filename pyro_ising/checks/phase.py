@@ -17,6 +17,7 @@ from pyro_ising.estimation.estimate import starting_point
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling import glauber
 from pyro_ising.sampling.sampler import Report, Sampler
+from pyro_ising.utils.seeding import random_tensor
 
 _PILOT_DRAWS = 2000
 _MOVES, _SWEEPS = 12, 3
@@ -49,7 +50,7 @@ class DataPhase(Sampler):
 
     def draw(self, model: Parameters, count: int) -> tuple[Tensor, list[Report]]:
         model = model.to(torch.float32)
-        spins = self._rows[:, torch.randint(self._rows.shape[1], (count,))]
+        spins = self._rows[:, random_tensor(torch.randint, self._rows.shape[1], (count,))]
         for _ in range(_MOVES):
             # The move is reversible, so refusing some leaves the law on the other states intact.
             moved = glauber.run_reversibly(model, spins, _SWEEPS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -19,13 +20,14 @@ from pyro_ising.data.imputation import impute
 from pyro_ising.data.reading import read_dataset
 from pyro_ising.data.rereading import read_one_like
 from pyro_ising.data.rows import RowOptions
-from pyro_ising.data.simulation import simulate_each
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.families.levels import Missing
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.parameters import Parameters
-from pyro_ising.sampling.sum_range import within
+from pyro_ising.utils.executors import require_executor
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import with_batch_axes
 
 _COMPLETIONS = 32
@@ -68,6 +70,7 @@ class PredictiveCheck(Ranked):
         return f"Posterior predictive check on {len(self.replicated)} draws."
 
 
+@plain_modes()
 @torch.no_grad()
 def posterior_predictive(
     data: Data,
@@ -82,6 +85,7 @@ def posterior_predictive(
     max_sum: int | None = None,
     positive: Hashable = None,
     missing: Missing = None,
+    executor: Executor | None = None,
 ) -> PredictiveCheck:
     """Compare the data's statistic with that of a data set simulated from each posterior draw.
 
@@ -95,6 +99,7 @@ def posterior_predictive(
         statistic: As in `goodness_of_fit`. One that depends on the model is bound to the posterior mean.
         weights: As in `fit`, and so are `clusters` to `max_sum`, and `missing`. A result remembers its own.
         positive: The value that means +1, as in `as_spins`. A `Posterior` knows its own.
+        executor: As in `bootstrap`.
 
     References:
         Gelman, Meng and Stern (1996). Posterior predictive assessment of model fitness via realized discrepancies.
@@ -106,6 +111,7 @@ def posterior_predictive(
         >>> posterior_predictive(Ising(chain, 0.5).sample((300,)), draws, statistics.active_counts).replicated.shape
         torch.Size([200, 5])
     """
+    require_executor(executor)
     options, conditionals = RowOptions(serial, counts, missing, min_sum, max_sum), None
     if isinstance(post, Posterior):
         positive = post.positive if positive is None else positive
@@ -114,13 +120,13 @@ def posterior_predictive(
     elif isinstance(post, Ising):
         dataset = read_dataset(
             data, post.topology, weights=weights, clusters=clusters, options=options, positive=positive
-        )
+        ).beside(post.field)
     else:
         raise TypeError(
             f"post must be a Posterior or an Ising with a batch of draws, got {type(post).__name__}. "
             'Build one from samples as in Ising(topology, samples["coupling"], samples["field"]).'
         )
-    shape = post.batch_shape
+    post, shape = post.to(dataset.spins.device), post.batch_shape
     if len(dataset.spins) > 1 or not shape or shape[0] < 2 or shape[1:] not in ((), (1,), dataset.spins.shape[1:2]):
         raise ValueError(
             f"post must have batch shape (draws,) or (draws, rows) for one data set of {dataset.spins.shape[1]} rows, "
@@ -130,15 +136,14 @@ def posterior_predictive(
     observed, origins, _ = stand_ins
     coupling, field = (_by_draw_and_row(part, shape, origins) for part in post.unexpanded_parameters)
     mean = Ising(post.topology, coupling.mean(0).squeeze(0), field.mean(0).squeeze(0), sampler=post.sampler)
-    draws = Ising(post.topology, coupling, field, sampler=within(dataset.sum_range, post.sampler)).expand(
-        (shape[0], len(origins))
-    )
+    draws = Ising(post.topology, coupling, field, sampler=post.sampler).expand((shape[0], len(origins)))
     completed = _completed(draws, observed) if observed.is_incomplete else observed.spins
-    battery = Battery(statistic, mean, completed)
-    values = [battery(tables.to(observed.spins)) for tables in simulate_each(draws, battery.width)]
+    battery = Battery(statistic, mean, completed, dataset.result_device)
+    values = list(Simulation.of_each(draws, observed, battery.width).over(battery.of, shape[0], executor))
     stand_ins = stand_ins._replace(data=observed.with_tables(completed[:1]))
     replicated = widened(torch.cat(values), battery, dataset, stand_ins, conditionals)
-    return PredictiveCheck(battery.observed, battery.shaped(replicated), battery.names, observed.coding)
+    replicated = dataset.as_result(battery.shaped(replicated))
+    return PredictiveCheck(dataset.as_result(battery.observed), replicated, battery.names, observed.coding)
 
 
 def _completed(draws: Ising, data: Dataset) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.estimation.covariance import central_interval
+from pyro_ising.utils.devices import for_doubles
 from pyro_ising.utils.display import Displayed
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ class Ranked(Displayed):
 
 
 def two_sided_p_value(observed: Tensor, simulated: Tensor) -> Tensor:
-    return _p_value(observed, simulated).to(simulated)
+    return _p_value(observed, simulated).to(simulated.dtype).to(simulated.device)
 
 
 def is_extreme(value: Tensor, pooled: Tensor, level: float) -> Tensor:
@@ -137,7 +138,7 @@ def is_extreme(value: Tensor, pooled: Tensor, level: float) -> Tensor:
 
 
 def _p_value(observed: Tensor, simulated: Tensor) -> Tensor:
-    return (2 * (_smaller_tail_count(observed, simulated) + 1).double() / (len(simulated) + 1)).clamp(max=1)
+    return (2 * for_doubles(_smaller_tail_count(observed, simulated) + 1).double() / (len(simulated) + 1)).clamp(max=1)
 
 
 def _smaller_tail_count(value: Tensor, others: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ centred within one phase, so there the regression stays on the sufficient statis
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from concurrent.futures import Executor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,13 +26,14 @@ from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.phase import DataPhase, phase_left_by
 from pyro_ising.checks.residuals import Regression, RegressionOnRows, Replicates, attainable
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.simulation import simulate
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.covariance import solve_curvature
 from pyro_ising.estimation.estimate import Estimate
 from pyro_ising.estimation.preconditioners import from_curvature
 from pyro_ising.fitting.fitted import Fit
 from pyro_ising.sampling.sampler import MixingError, Sampler
+from pyro_ising.utils.executors import in_counts, spread
 
 _REPLICATES_PER_PARAMETER = 50
 _CURVATURE_SPINS = 2**23
@@ -89,11 +91,11 @@ class Calibration:
         """How many rows are held fixed to keep the replicates in the data's phase, if they have to be kept there."""
         return self._whole.shape[1] - len(self._phase.redrawn) if self._phase else None
 
-    def draw(self, count: int) -> Replicates:
-        parts = [
-            (self._battery(self._in_place(batch.spins)), self._summarise(batch))
-            for batch in self._simulate(count, self._battery.width)
-        ]
+    def draw(self, count: int, executor: Executor | None) -> Replicates:
+        def measure(batch: Dataset) -> tuple[Tensor, Tensor]:
+            return self._battery(self._in_place(batch.spins)), self._summarise(batch)
+
+        parts = list(self._simulation(self._battery.width).over(measure, count, executor))
         sufficient, scores = torch.cat([summaries for _, summaries in parts], 1) - self._observed
         if self._phase:
             gaps = sufficient @ self._phase.direction
@@ -102,11 +104,11 @@ class Calibration:
                 raise MixingError(_NO_ANCHOR)
         return Replicates(torch.cat([part for part, _ in parts]), sufficient, scores)
 
-    def null(self, replicates: Replicates) -> Tensor:
+    def null(self, replicates: Replicates, executor: Executor | None) -> Tensor:
         """The replicates' statistics `(replicates, k)`, as they would be if they matched the data as the fit does."""
         values, observed = replicates.values, self._battery.observed.double().view(1, -1)
         has_enough = self._design.tied or self._design.size * _REPLICATES_PER_PARAMETER <= len(values)
-        regression = Regression(replicates) if has_enough else self._regression_on_rows(replicates)
+        regression = Regression(replicates) if has_enough else self._regression_on_rows(replicates, executor)
         conditional, produced = regression.on_sufficient(), torch.cat([values, observed])
         if conditional is None:
             null, needs_score = values, torch.ones_like(observed[0], dtype=torch.bool)
@@ -114,11 +116,13 @@ class Calibration:
             needs_score = conditional.std(0) < _LEAST_RESIDUAL * values.std(0)
             null = attainable(conditional.where(~needs_score, observed), produced)
         if not self._phase and needs_score.any():
-            scored = self._within_the_fit(regression.on_score(), needs_score, produced)
+            scored = self._within_the_fit(regression.on_score(), needs_score, produced, executor)
             return null if scored is None else scored.where(needs_score, null)
         return null
 
-    def _within_the_fit(self, scored: Tensor, chosen: Tensor, produced: Tensor) -> Tensor | None:
+    def _within_the_fit(
+        self, scored: Tensor, chosen: Tensor, produced: Tensor, executor: Executor | None
+    ) -> Tensor | None:
         """The score moves replicates towards the pseudo-likelihood's maximum. None if the fit doesn't lie that way."""
         values = produced[:-1]
 
@@ -130,14 +134,14 @@ class Calibration:
         if distance(scored, values) < negligible:
             return attainable(scored, produced)
         try:
-            own = self._battery.simulated(self._fitted, self._like, len(values), self._sampler)
+            own = self._battery.simulated(self._fitted, self._like, len(values), self._sampler, executor)
         except MixingError:
             return None
         is_elsewhere = distance(scored, own) > distance(values, own) + negligible
         return None if is_elsewhere else attainable(scored, torch.cat([produced, own]))
 
-    def _simulate(self, count: int, width: int) -> Iterator[Dataset]:
-        return simulate(self._conditionals.model(self._anchor.theta[0]), self._like, count, self._sampler, width)
+    def _simulation(self, width: int) -> Simulation:
+        return Simulation.of(self._conditionals.model(self._anchor.theta[0]), self._like, self._sampler, width)
 
     def _in_place(self, tables: Tensor) -> Tensor:
         """Simulated rows among the ones that are held fixed."""
@@ -153,10 +157,10 @@ class Calibration:
         gradient = conditionals(self._anchor.theta.expand(len(tables.spins), -1)).gradient
         return torch.stack([conditionals.statistics(), -gradient])
 
-    def _regression_on_rows(self, replicates: Replicates) -> RegressionOnRows:
+    def _regression_on_rows(self, replicates: Replicates, executor: Executor | None) -> RegressionOnRows:
         """Too few replicates for so many parameters: learn the slopes from the rows of further pairs of tables."""
-        design, (_, rows, nodes), count = self._design, self._like.spins.shape, len(self._battery.names)
-        places, most_pairs = self._phase.redrawn if self._phase else torch.arange(rows), len(replicates.values) / 2
+        design, rows, count = self._design, self._like.spins.shape[1], len(self._battery.names)
+        most_pairs = len(replicates.values) / 2
         own = design.size if self._phase or design.size <= _MOST_REGRESSORS else 0
         needed = _ROWS_PER_PARAMETER * design.size
         affordable = min(max(_PRODUCTS // ((count + own) * design.size), needed), 5 * needed)
@@ -167,15 +171,12 @@ class Calibration:
         crossed, kept = self._observed.new_zeros(count + own, design.size), list[Tensor]()
         for number, with_own in ((own_pairs, bool(own)), (pairs - own_pairs, False)):
             width = max(self._battery.width, design.size if with_own or count > _FEW_STATISTICS else 0)
-            # Rows are independent, so pairing each only with its twin gives the covariance with far less noise.
-            for twins in zip(self._simulate(number, width), self._simulate(number, width), strict=True):
-                step = max(_VALUES_PER_PASS // (len(twins[0].spins) * max(count, width, nodes)), 1)
-                values = (self._battery.by_row(self._in_place(twin.spins), places.split(step)) for twin in twins)
-                for part, one, other in zip(torch.arange(rows).split(step), *values, strict=True):
-                    halves = [Conditionals(design, twin.select_rows(part), torch.float32) for twin in twins]
-                    crossed[: count + own * with_own] += _crossed(halves, one - other, with_own)
-                if sum(spins.numel() for spins in kept) < _CURVATURE_SPINS:
-                    kept.append(twins[0].spins)
+            simulation = self._simulation(width)
+            jobs = in_counts(number, simulation.per_draw)
+            work = partial(self._crossed_by_twins, simulation, with_own, _CURVATURE_SPINS // max(len(jobs), 1))
+            for part, tables in spread(work, jobs, executor, "Simulating"):
+                crossed[: len(part)] += part
+                kept += tables if sum(spins.numel() for spins in kept) < _CURVATURE_SPINS else []
         free = self._anchor.free
         covariances, directions = crossed[:count] * free / (2 * pairs * self._whole.shape[1]), None
         if own:
@@ -183,6 +184,26 @@ class Calibration:
             directions = from_curvature(crossed[None, count:] / (2 * own_pairs), ridge, free)(covariances) * free
         is_sure = self._battery.averages_rows & (pairs * rows >= needed)
         return RegressionOnRows(replicates, directions, lambda: self._score_directions(covariances, kept), is_sure)
+
+    def _crossed_by_twins(
+        self, simulation: Simulation, with_own: bool, kept_spins: int, pairs: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`_crossed`, summed over that many pairs of tables, and about `kept_spins` of those tables.
+
+        Rows are independent, so pairing each only with its twin gives the covariance with far less noise.
+        """
+        design, (_, rows, nodes), count = self._design, self._like.spins.shape, len(self._battery.names)
+        places = self._phase.redrawn if self._phase else torch.arange(rows)
+        crossed, kept = self._observed.new_zeros(count + design.size * with_own, design.size), list[Tensor]()
+        for twins in zip(simulation.batches(pairs), simulation.batches(pairs), strict=True):
+            step = max(_VALUES_PER_PASS // (len(twins[0].spins) * max(count, simulation.width, nodes)), 1)
+            values = (self._battery.by_row(self._in_place(twin.spins), places.split(step)) for twin in twins)
+            for part, one, other in zip(torch.arange(rows).split(step), *values, strict=True):
+                halves = [Conditionals(design, twin.select_rows(part), torch.float32) for twin in twins]
+                crossed += _crossed(halves, one - other, with_own)
+            if sum(spins.numel() for spins in kept) < kept_spins:
+                kept.append(twins[0].spins)
+        return crossed, kept
 
     def _score_directions(self, covariances: Tensor, tables: list[Tensor]) -> Tensor:
         """The curvature under the model is the covariance of score and statistics."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.utils.seeding import count_generator
+from pyro_ising.utils.seeding import count_generator, random_tensor
 
 # A factor is shrunk towards the typical one as if that had been seen in this many further groups.
 _PRIOR_GROUPS = 10
@@ -134,7 +134,9 @@ def split_into_folds(data: Dataset, folds: int) -> Dataset:
         # A series is cut into a few long stretches, so that few rows lie next to another fold's.
         is_series = data.rows.block_length and data.rows.clusters is None
         dealt = (
-            torch.arange(len(present)) * folds // len(present) if is_series else torch.randperm(len(present)) % folds
+            torch.arange(len(present)) * folds // len(present)
+            if is_series
+            else random_tensor(torch.randperm, len(present)) % folds
         )
         fold_of = groups.new_zeros(int(groups.max()) + 1).index_copy(0, present, dealt.to(groups))
         shares = weights * (fold_of[groups] == torch.arange(folds).to(groups)[:, None])
@@ -150,6 +152,6 @@ def _dealt_out(weights: Tensor, folds: int) -> Tensor:
         dealt = count_generator().multinomial(counts.cpu().numpy(), np.full(folds, 1 / folds))
         return torch.as_tensor(dealt.T).to(weights) * (weights / counts.clamp(min=1))
     rows = torch.repeat_interleave(counts)
-    fold_of = torch.randperm(len(rows), device=rows.device) % folds
+    fold_of = random_tensor(torch.randperm, len(rows), device=rows.device) % folds
     shares = (weights / counts.clamp(min=1))[rows]
     return weights.new_zeros(folds, len(weights)).index_put((fold_of, rows), shares, accumulate=True)

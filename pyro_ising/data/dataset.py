@@ -20,6 +20,7 @@ from pyro_ising.graphs.topology import Topology
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.sampling.simulators import Simulator, simulator_for
 from pyro_ising.sampling.sum_range import SumRange
+from pyro_ising.utils.devices import CPU, device_for_doubles
 
 _NO_OPTIONS, _PLAIN_ROWS = RowOptions(), Rows()
 
@@ -87,6 +88,15 @@ class Dataset:
     design_effect: float = 1.0  # by how much the rows' dependence multiplies a typical coupling's variance
     by_set: tuple[tuple[int, float], ...] = ()  # in a batch, each one's block length and design effect
     dependence: RowDependence | None = None
+    home: torch.device | None = None  # where results go, if that isn't where these are worked on
+
+    @property
+    def result_device(self) -> torch.device:
+        return self.home or self.spins.device
+
+    def as_result(self, values: Tensor) -> Tensor:
+        """A copy in the table's own precision, on the device that it came from."""
+        return values.to(self.spins.dtype, copy=True, memory_format=torch.contiguous_format).to(self.result_device)
 
     @property
     def size(self) -> Tensor:
@@ -160,7 +170,10 @@ class Dataset:
         if self.withheld:
             return self.withheld.description
         size, cells = float(self.size[0]), float(self.weights[0] @ self.spins[0].isnan().sum(-1).double())
-        parts = [f"{size:g} observation{'s' * (size != 1)}", *[f" with {round(cells):g} missing cells"] * bool(cells)]
+        parts = [
+            f"{size:{'g' if size < 1e5 else '.0f'}} observation{'s' * (size != 1)}",
+            *[f" with {round(cells):g} missing cells"] * bool(cells),
+        ]
         parts += [", kept for having {} to {} spins up".format(*self.sum_range)] if self.sum_range else []
         parts += [f", besides {self.empty_rows} wholly empty"] * bool(self.empty_rows)
         if not self.rows.are_independent:
@@ -196,10 +209,16 @@ class Dataset:
         ((block_length, effect),) = selected.by_set
         return replace(selected, rows=replace(self.rows, block_length=block_length), design_effect=effect, by_set=())
 
-    def to(self, device: str) -> Dataset:
+    def to(self, device: str | torch.device) -> Dataset:
         covariates = self.covariates and self.covariates._replace(values=self.covariates.values.to(device))
         spins, weights = self.spins.to(device), self.weights.to(device)
         return replace(self, spins=spins, weights=weights, covariates=covariates, rows=self.rows.to(device))
+
+    def beside(self, parameter: Tensor) -> Dataset:
+        """These data where a model's parameter is, unless they were on a device themselves."""
+        if self.result_device != CPU or parameter.is_cpu:
+            return self
+        return replace(self.to(device_for_doubles(parameter.device)), home=parameter.device)
 
     def select_rows(self, rows: Tensor) -> Dataset:
         covariates = self.covariates

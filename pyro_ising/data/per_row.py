@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_ising.data.dataset import Covariates, Dataset, covariate_moments, distinct_rows
 from pyro_ising.graphs.columns import Data, as_pandas, match_labels
 from pyro_ising.graphs.topology import Topology
+from pyro_ising.utils.devices import for_doubles
 from pyro_ising.utils.tensors import as_real_tensors
 
 _LARGEST_USUAL_COUNT = 20  # on average, in a table that also repeats rows
@@ -38,10 +39,14 @@ def row_aligned(name: str, table: Data, data: Data) -> Data:
 def _numbers(name: str, values: Data) -> Tensor:
     try:
         plain = values.to_numpy(dtype=np.float64, na_value=np.nan) if hasattr(values, "to_numpy") else values
-        numbers = as_real_tensors(**{name: plain, "precision": np.zeros(())})[0].detach().clone()
+        numbers = as_real_tensors(**{name: _for_doubles(plain), "precision": np.zeros(())})[0].detach().clone()
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be numbers ({error}). Code categories with pandas.get_dummies.") from error
     return numbers
+
+
+def _for_doubles(values: Data) -> Data:
+    return for_doubles(values) if isinstance(values, Tensor) else values
 
 
 def _require_finite(name: str, numbers: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -22,9 +23,14 @@ from pyro_ising.data.selected_sums import with_sums_checked
 from pyro_ising.data.serial import with_dependence_measured
 from pyro_ising.families.binary import BINARY, FamilyLike, as_family
 from pyro_ising.families.family import Family
-from pyro_ising.graphs.columns import Data
+from pyro_ising.graphs.columns import Data, occurrences
 from pyro_ising.graphs.topology import Topology, TopologyLike, as_topology
 from pyro_ising.utils.arguments import preview
+from pyro_ising.utils.devices import for_doubles
+
+# Columns for each row, up to which all pairs are estimated, and up to which some are selected.
+FITTED_COLUMNS_PER_ROW, SELECTED_COLUMNS_PER_ROW = 10, 50
+_NEVER_TOO_WIDE = 500
 
 
 def read_dataset(
@@ -37,8 +43,10 @@ def read_dataset(
     options: RowOptions | None = None,
     positive: Hashable = None,
     family: FamilyLike = BINARY,
+    columns_per_row: float = math.inf,
 ) -> Dataset:
-    table = read_table(data, topology, positive, as_family(family), options or RowOptions())
+    """`columns_per_row` is the most that a wide table may have, if all its pairs are to be fitted."""
+    table = read_table(data, topology, positive, as_family(family), options or RowOptions(), False, columns_per_row)
     return ready_to_fit(with_per_row(table, data, weights, covariates, clusters))
 
 
@@ -49,12 +57,15 @@ def read_table(
     family: Family,
     options: RowOptions,
     rows_are_networks: bool = False,
+    columns_per_row: float = math.inf,
 ) -> Dataset:
     """The cells alone, with a weight of 1 for each row."""
     topology = None if topology is None else as_topology(topology)
     table = family.read(data, topology, positive, options.missing)
     is_single_network = table.values.dim() == 1 or (rows_are_networks and table.values.dim() == 2)
-    spins = table.values[..., None, :] if is_single_network else table.values
+    spins = for_doubles(table.values[..., None, :] if is_single_network else table.values)
+    if topology is None:
+        _refuse_transposed(spins.shape[-2], spins.shape[-1], columns_per_row)
     is_frame = hasattr(data, "columns") and hasattr(data, "index") and not is_single_network
     return Dataset(
         topology or Topology.complete(table.labels),
@@ -67,7 +78,17 @@ def read_table(
         family=family,
         options=options,
         rows=Rows(index=data.index if is_frame else None),
+        home=None if spins.device == table.values.device else table.values.device,
     )
+
+
+def _refuse_transposed(rows: int, columns: int, columns_per_row: float) -> None:
+    if columns > (limit := max(_NEVER_TOO_WIDE, columns_per_row * rows)):
+        raise ValueError(
+            f"data has {rows:,} row{'s' * (rows != 1)} and {columns:,} columns. Should it be transposed? Rows are "
+            f"observations and columns are nodes, so if it should, pass data.T. With so few rows, all the pairs are "
+            f"taken for up to {limit:,.0f} columns. If the table is the right way round, pass a topology."
+        )
 
 
 def with_per_row(table: Dataset, data: Data, weights: Data, covariates: Data, clusters: Data) -> Dataset:
@@ -80,7 +101,8 @@ def with_per_row(table: Dataset, data: Data, weights: Data, covariates: Data, cl
     if covariates is not None:
         table = replace(table, covariates=read_covariates(covariates, data, table.topology, table.spins))
     if weights is None:
-        return table
+        counted = occurrences(data)
+        return table if counted is None else replace(table, weights=table.weights.new_tensor(counted.tolist())[None])
     counts, spins, shape = read_weights(weights, data, _empty_rows(table)).to(device), table.spins, table.batch_shape
     if counts.dim() > 1:
         shape = torch.broadcast_shapes(shape, counts.shape[:-1])

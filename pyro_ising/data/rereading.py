@@ -19,6 +19,7 @@ from pyro_ising.families.binary import BINARY
 from pyro_ising.families.levels import read_missing
 from pyro_ising.graphs.columns import Data
 from pyro_ising.utils.arguments import preview
+from pyro_ising.utils.devices import CPU
 
 
 class PerRow(NamedTuple):
@@ -70,7 +71,7 @@ def read_one_like(
             f"has {tuple(table.batch_shape) or np.shape(weights)[:-1]}. Loop over the batch."
         )
     if weights is None and clusters is None and not changed and is_rearranged(own, table):
-        return own
+        return own if own.home == table.home else replace(own, home=table.home)
     dataset = _completed(own, table, data, PerRow(weights, None, clusters))
     if own.withheld:
         _require_withheld(own.withheld, PerRow(weights, None, clusters))
@@ -90,7 +91,8 @@ def _require_withheld(withheld: Withheld, given: PerRow) -> None:
 def _read_cells(own: Dataset, positive: Hashable, data: Data, may_be_draws: bool = True) -> Dataset:
     def read(positive: Hashable, options: RowOptions) -> Dataset:
         table = read_table(data, own.topology, positive, own.family, options, own.is_single_network)
-        return replace(table, options=own.options)
+        home = own.result_device if table.result_device == CPU else table.result_device
+        return replace(table.to(own.spins.device), options=own.options, home=None if home == own.spins.device else home)
 
     if positive == -1 and not may_be_draws:
         return read(positive, own.options)

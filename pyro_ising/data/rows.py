@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyro_ising.families.levels import Missing
@@ -62,6 +63,6 @@ class Rows:
     def doubting(self, doubt: str) -> Rows:
         return replace(self, doubt=f"{self.doubt} {doubt}".strip()) if doubt not in self.doubt else self
 
-    def to(self, device: str) -> Rows:
+    def to(self, device: str | torch.device) -> Rows:
         times, clusters = (None if part is None else part.to(device) for part in (self.times, self.clusters))
         return replace(self, times=times, clusters=clusters)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.data.simulation import one_row_each
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 # Larger counts are stood in for by this many rows, or by this many for each distinct one.
 _MOST_ROWS, _MOST_PER_ROW = 100_000, 10
@@ -48,6 +48,6 @@ def as_independent(data: Dataset) -> Dataset:
 def stratified_indices(weights: Tensor, count: int) -> Tensor:
     """Rising positions along the last axis, each about as often as its share of the weight."""
     ends = weights.double().cumsum(-1)
-    jitter = torch.rand(*weights.shape[:-1], count, generator=generator(), dtype=torch.float64)
+    jitter = random_tensor(torch.rand, (*weights.shape[:-1], count), dtype=torch.float64)
     marks = (torch.arange(count) + jitter) / count * ends[..., -1:]
     return torch.searchsorted(ends, marks, right=True).clamp(max=weights.shape[-1] - 1)

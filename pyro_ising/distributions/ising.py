@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,8 +23,9 @@ from pyro_ising.distributions.sites import default, guards, support
 from pyro_ising.distributions.sites.callers import Callers
 from pyro_ising.families.binary import BINARY, checked_spins
 from pyro_ising.families.family import Family
-from pyro_ising.families.spins import Given, read_given
-from pyro_ising.graphs.parameters import clamped, condition
+from pyro_ising.families.spins import Given, as_spins, read_given
+from pyro_ising.graphs.columns import is_sample_set
+from pyro_ising.graphs.parameters import Parameters, clamped, condition
 from pyro_ising.graphs.polynomial import evaluate
 from pyro_ising.graphs.topology import Label, Topology, TopologyLike, as_topology
 from pyro_ising.sampling import annealing, marginals, search, traceable
@@ -31,6 +34,8 @@ from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.devices import common_device, delivered, on_one_device
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import (
     Values,
     as_real_tensors,
@@ -165,6 +170,12 @@ class Ising(TorchDistribution, Saveable):
         expanded._batch_shape = target
         return expanded
 
+    def to(self, device: torch.device | str) -> Ising:
+        """The same distribution with its parameters on that device, in float32 if it has no float64."""
+        moved = copy.copy(self)
+        moved._coupling, moved._field = (delivered(part, torch.device(device)) for part in self.unexpanded_parameters)
+        return moved
+
     @classmethod
     def infer_shapes(  # type: ignore[override]
         cls, topology: Topology, coupling: Sequence[int], field: Sequence[int] = ()
@@ -183,6 +194,7 @@ class Ising(TorchDistribution, Saveable):
             Nguyen, Zecchina and Berg (2017). Inverse statistical problems: from the inverse Ising problem to data
             science. Advances in Physics 66(3). arXiv:1702.01522.
         """
+        value = self._from_labelled(value)
         if torch.compiler.is_compiling():
             return self._own_log_prob(value)
         callers = Callers()
@@ -190,16 +202,16 @@ class Ising(TorchDistribution, Saveable):
         if self.has_default_likelihood and callers.is_mcmc_site:
             require_width("value", value, self.topology.num_nodes)
             shape = broadcast_batches(distribution=self.batch_shape, value=shape_of(value)[:-1])
-            return _expand_to(default.score_under_mcmc(self, value, callers), shape)
+            return self._beside_latents(_expand_to(default.score_under_mcmc(self, value, callers), shape))
         score = self._own_log_prob(value)
         if self.likelihood == "pseudo" and (callers.potential is not None or callers.is_corrected):
             default.watch_stray(score, self, callers)
-        return score
+        return score if callers.potential is None else self._beside_latents(score)
 
     def log_weight(self, value: Tensor) -> Tensor:
         """The exponent `Σ_v field[v]·x_v + Σ_t coupling[t]·Π_{v∈t} x_v` at x = `value`: `log p(x) + log Z`."""
-        spins, shape = self._read_spins("value", value)
-        return _expand_to(evaluate(self.topology.hypergraph, self._coupling, self._field, spins), shape)
+        spins, shape = self._read_spins("value", self._from_labelled(value))
+        return _expand_to(evaluate(self.topology.hypergraph, *on_one_device(self._coupling, self._field, spins)), shape)
 
     def sample(self, sample_shape: Sequence[int] = (), given: Given = None) -> Tensor:
         """Independent draws of ±1, in the parameters' dtype and on their device.
@@ -216,6 +228,7 @@ class Ising(TorchDistribution, Saveable):
         batch = self._batch(sample_shape, given)
         return self._restore(batch, traceable.draw(batch.model, batch.draws, self.sampler))
 
+    @plain_modes()
     def draw(self, sample_shape: Sequence[int] = (), given: Given = None) -> Draws:
         """`sample`, with reports of the methods chosen, why, and what they guarantee.
 
@@ -225,7 +238,7 @@ class Ising(TorchDistribution, Saveable):
         """
         batch = self._batch(sample_shape, given)
         if not batch.sets * batch.draws:
-            return Draws(self._field.new_empty(*batch.shape, *self.event_shape), ())
+            return Draws(batch.model.field.new_empty(*batch.shape, *self.event_shape), ())
         spins, reports = self.sampler.draw(batch.model, batch.draws)
         return Draws(self._restore(batch, spins), tuple(reports))
 
@@ -233,9 +246,10 @@ class Ising(TorchDistribution, Saveable):
         """Resumable Glauber chains, from `start` or from random spins. The spins in `given` stay clamped."""
         if start is None:
             return Chain(self._batch(shape, given), None)
-        spins, _ = self._read_spins("start", as_real_tensors(start=start)[0])
-        return Chain(self._batch(shape, given, spins.shape[:-1]), spins)
+        spins, _ = self._read_spins("start", as_real_tensors(start=self._from_labelled(start))[0])
+        return Chain(self.to(common_device(self._field, spins))._batch(shape, given, spins.shape[:-1]), spins)
 
+    @plain_modes()
     def log_partition(self, stderr: float = 0.1) -> LogPartition:
         """`log Z = log Σ_x exp(log_weight(x))`, with gradients: exact within reach, and otherwise estimated.
 
@@ -257,23 +271,27 @@ class Ising(TorchDistribution, Saveable):
         """
         if not stderr > 0:
             raise ValueError(f"stderr must be positive, got {stderr!r}.")
-        batch = self._batch(detach=False)
-        if self._auto.reaches_exactly(batch.model):
-            value = exact.log_partition(batch.model)
-            error = torch.zeros_like(value)
-        else:
-            value, error = annealing.estimate_log_partition(batch.model, self._auto, stderr)
-        return LogPartition(self._per_set(batch, value), self._per_set(batch, error))
 
+        def with_error(model: Parameters) -> Tensor:
+            if not self._auto.reaches_exactly(model):
+                return torch.stack(annealing.estimate_log_partition(model, self._auto, stderr), -1)
+            value = exact.log_partition(model)
+            return torch.stack([value, torch.zeros_like(value)], -1)
+
+        both = self._per_set(self._batch(detach=False), with_error, 2)
+        return LogPartition(both[..., 0], both[..., 1].detach())
+
+    @plain_modes()
     def marginals(self, given: Given = None, *, draws: int = 4096) -> Tensor:
         """E[x]: exact within reach of `Auto`, and otherwise from draws, with a standard error under `1 / sqrt(draws)`.
 
         The estimate is Rao–Blackwellised: it averages `E[x_v | the rest] = tanh(h_v)` over `draws` states, with h the
         local field of `log_prob`.
         """
-        batch = self._batch(given=given, detach=False)
-        return self._per_set(batch, marginals.marginals(batch.model, self.sampler, require_count("draws", draws)))
+        compute = partial(marginals.marginals, sampler=self.sampler, draws=require_count("draws", draws))
+        return self._per_set(self._batch(given=given, detach=False), compute, *self.event_shape)
 
+    @plain_modes()
     def most_likely(self, given: Given = None) -> BestState:
         """`argmax_x log_weight(x)`, by variable elimination within reach and by simulated annealing beyond.
 
@@ -282,10 +300,16 @@ class Ising(TorchDistribution, Saveable):
         References:
             Dechter. Bucket elimination: a unifying framework for reasoning.
         """
-        batch = self._batch(given=given)
-        spins, is_exact = search.most_likely(batch.model, self._auto)
-        return mark_best(self._per_set(batch, spins[:, 0]).contiguous(), is_exact)
+        is_exact = True
 
+        def best(model: Parameters) -> Tensor:
+            nonlocal is_exact
+            spins, is_exact = search.most_likely(model, self._auto)
+            return spins[:, 0]
+
+        return mark_best(self._per_set(self._batch(given=given), best, *self.event_shape).contiguous(), is_exact)
+
+    @plain_modes()
     def condition(self, values: Mapping[Label, float | Tensor]) -> Ising:
         """The model `p(x_free | x_fixed = values)` on the other nodes. The values may be batched tensors.
 
@@ -305,7 +329,9 @@ class Ising(TorchDistribution, Saveable):
             raise ValueError("values fixes every node, which leaves no model. Use log_prob to score a full state.")
         if given[..., torch.from_numpy(~free)].isnan().any():
             raise ValueError("values must hold only -1 and +1, but has NaN. Leave the free nodes out.")
-        graph, coupling, field = condition(self.topology.hypergraph, self._coupling, self._field, free, given)
+        graph, coupling, field = condition(
+            self.topology.hypergraph, *self.to(given.device).unexpanded_parameters, free, given
+        )
         labels = tuple(label for label, kept in zip(self.topology.nodes, free, strict=True) if kept)
         # The chains of a Persistent belong to the whole model.
         sampler = self.sampler
@@ -322,25 +348,26 @@ class Ising(TorchDistribution, Saveable):
         return model.expand(broadcast_batches(distribution=self.batch_shape, values=given.shape[:-1]))
 
     @property
+    @plain_modes()
     def mean(self) -> Tensor:
         """`E[x_v] = ∂ log Z / ∂ field[v]`, exactly. Beyond exact reach it refuses, and `marginals` estimates it."""
-        batch = self._batch(detach=False)
-        return self._per_set(batch, exact.moments(batch.model).nodes)
+        return self._per_set(self._batch(detach=False), lambda model: exact.moments(model).nodes, *self.event_shape)
 
     @property
     def variance(self) -> Tensor:
         """`1 − E[x_v]²`, exactly."""
         return 1 - self.mean.square()
 
+    @plain_modes()
     def term_moments(self) -> Tensor:
         """`E[Π_{v∈t} x_v] = ∂ log Z / ∂ coupling[t]` for each term, exactly."""
         batch = self._batch(detach=False)
-        return self._per_set(batch, exact.moments(batch.model).terms)
+        return self._per_set(batch, lambda model: exact.moments(model).terms, self.topology.num_terms)
 
+    @plain_modes()
     def entropy(self) -> Tensor:
-        """`−Σ_x p(x)·log p(x) = log Z − E[log_weight(x)]`, in nats, exactly."""
-        batch = self._batch(detach=False)
-        return self._per_set(batch, exact.entropy(batch.model))
+        """`−Σ_x p(x)·log p(x)`, in nats, exactly."""
+        return self._per_set(self._batch(detach=False), exact.entropy)
 
     @property
     def has_enumerate_support(self) -> bool:  # type: ignore[override]
@@ -373,6 +400,10 @@ class Ising(TorchDistribution, Saveable):
             log_likelihood(self.likelihood, graph, self._coupling, self._field, spins, self.sampler), shape
         )
 
+    def _beside_latents(self, score: Tensor) -> Tensor:
+        """Pyro's HMC keeps its momenta where the potential is, and they have to meet the latents."""
+        return score if score.device == self._field.device else score.to(self._field.device)
+
     def _check_parameters(self) -> None:
         bad_couplings, bad_fields = ~self._coupling.isfinite(), self._field.isnan()
         if holds(~bad_couplings) is False:
@@ -384,6 +415,10 @@ class Ising(TorchDistribution, Saveable):
         if holds(~bad_fields) is False:
             node = self.topology.nodes[int(bad_fields.nonzero()[0, -1])]
             raise ValueError(f"field is NaN at the node {node!r}. Use 0 for no field, or ±inf to fix a spin.")
+
+    def _from_labelled(self, value: Any) -> Any:
+        """A dimod `SampleSet` has its own order of columns, so it is read by its labels."""
+        return value if isinstance(value, Tensor) or not is_sample_set(value) else as_spins(value, self.topology)
 
     def _read_spins(self, name: str, value: Tensor) -> tuple[Tensor, torch.Size]:
         spins = checked_spins(name, value, self.topology.num_nodes, self._field.dtype)
@@ -405,15 +440,18 @@ class Ising(TorchDistribution, Saveable):
         if given is not None:
             spins = read_given(given, self.topology, field)
             shape = broadcast_batches(distribution=shape, given=shape_of(spins)[:-1])
-            field = clamped(field, spins)
+            coupling, field = coupling.to(spins.device), clamped(field.to(spins.device), spins)
         shape = broadcast_batches(distribution=(*sample_shape, *shape), start=other)
         return Batch(self.topology.hypergraph, coupling, field, shape)
 
     def _restore(self, batch: Batch, spins: Tensor) -> Tensor:
         return batch.restore(spins).to(self._field.dtype, memory_format=torch.contiguous_format)
 
-    def _per_set(self, batch: Batch, values: Tensor) -> Tensor:
-        return batch.per_set(values.to(self._field.dtype))
+    def _per_set(self, batch: Batch, compute: Callable[[Parameters], Tensor], *shape: int) -> Tensor:
+        """What `compute`, which may use float64, gives in that shape for each parameter set."""
+        like = batch.model.field
+        values = compute(batch.model.for_doubles()) if batch.sets else like.new_zeros(0, *shape)
+        return batch.per_set(values.to(like.dtype).to(like.device))
 
 
 def _expand_to(values: Tensor, shape: torch.Size) -> Tensor:

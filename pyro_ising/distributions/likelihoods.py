@@ -19,6 +19,7 @@ from pyro_ising.sampling import glauber
 from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.sampling.traceable import under_transform
+from pyro_ising.utils.devices import for_doubles, on_one_device
 from pyro_ising.utils.tensors import require_width
 
 Likelihood: TypeAlias = Literal["pseudo", "exact", "unnormalized", "estimated"]
@@ -36,6 +37,7 @@ def log_likelihood(
     spins: Tensor,
     sampler: Sampler | None = None,
 ) -> Tensor:
+    coupling, field, spins = on_one_device(coupling, field, spins)
     if likelihood == "pseudo":
         return BINARY.log_pseudolikelihood(graph, coupling, field, spins)
     if likelihood == "unnormalized" and torch.is_grad_enabled() and (coupling.requires_grad or field.requires_grad):
@@ -48,10 +50,10 @@ def log_likelihood(
         excess = torch.where(field.isinf(), field, 0)
         return evaluate(graph, coupling, torch.where(field.isinf(), 0, field), spins) + _violation(excess, spins)
 
-    dtype = spins.dtype
+    dtype, device = spins.dtype, spins.device
     if likelihood == "exact":
         # The weight and log Z are large and nearly cancel.
-        coupling, field, spins = coupling.double(), field.double(), spins.double()
+        coupling, field, spins = (for_doubles(part).double() for part in (coupling, field, spins))
     bounded = exact.bounded_field(graph, coupling, field)
     if likelihood == "exact":
         batch = Batch(graph, coupling, bounded)
@@ -59,12 +61,14 @@ def log_likelihood(
     else:
         assert isinstance(sampler, Persistent)
         normaliser = _chains_log_weight(graph, coupling, bounded, spins, sampler)
-    return (evaluate(graph, coupling, bounded, spins) - normaliser + _violation(field - bounded, spins)).to(dtype)
+    scores = evaluate(graph, coupling, bounded, spins) - normaliser + _violation(field - bounded, spins)
+    return scores.to(dtype) if scores.device == device else scores.to(dtype).to(device)
 
 
 def observed_log_likelihood(graph: Hypergraph, coupling: Tensor, field: Tensor, data: Tensor) -> Tensor:
     """The exact likelihood of the spins that aren't NaN."""
     require_width("value", data, graph.num_nodes)
+    coupling, field, data = on_one_device(coupling, field, data)
 
     def score(field: Tensor, spins: Tensor) -> Tensor:
         spins = checked_spins("value", spins, graph.num_nodes, field.dtype)

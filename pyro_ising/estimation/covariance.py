@@ -16,11 +16,13 @@ from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.estimate import Estimate
 from pyro_ising.estimation.preconditioners import factor, from_curvature
 from pyro_ising.estimation.solver import conjugate_gradients
+from pyro_ising.utils.seeding import random_tensor
 
 # Draws behind a sampled covariance. A standard error is then good to 1 / sqrt(2 · draws), about 3%.
 DRAWS = 500
 # Fewer rows say too little about how rows vary, so a tied model is simulated instead.
 LEAST_ROWS = 50
+_VALUES_PER_PASS = 2**22
 
 
 class StandardErrors(NamedTuple):
@@ -37,9 +39,8 @@ def sandwich(conditionals: Conditionals, estimate: Estimate) -> Tensor:
     theta, ridge, free = estimate.theta, estimate.ridge, estimate.free
     if conditionals.size > DENSE_LIMIT:
         scores = _random_scores(conditionals, theta)
-        return solve_curvature(conditionals, estimate, scores + ridge.sqrt() * torch.randn_like(scores)) / math.sqrt(
-            DRAWS
-        )
+        noise = random_tensor(torch.randn, scores.shape, dtype=scores.dtype, device=scores.device)
+        return solve_curvature(conditionals, estimate, scores + ridge.sqrt() * noise) / math.sqrt(DRAWS)
     curvature, covariance = conditionals.moments(theta)
     covariance = factor(covariance[None], ridge, free)[0]  # its root, so that only one of the two is held
     return from_curvature(curvature[None], ridge, free)(covariance.T * free)
@@ -71,7 +72,8 @@ def _random_scores(conditionals: Conditionals, theta: Tensor) -> Tensor:
     for cells in conditionals.cells(theta):
         residuals = cells.scaled_residuals()
         for row in total:
-            row += cells.predictor.transpose(residuals * (2 * torch.randint_like(cells.weights[..., :1], 2) - 1))[0]
+            coins = random_tensor(torch.randint, 2, (residuals.shape[1], 1), device=theta.device)
+            row += cells.predictor.transpose(residuals * (2 * coins - 1))[0]
     return total
 
 
@@ -94,6 +96,7 @@ def standard_errors(conditionals: Conditionals, deviations: Tensor) -> StandardE
     design, features = conditionals.design, conditionals.features
     coefficients = design.field_coefficients(deviations)
     covariance = torch.einsum("kav,kbv->vab", coefficients, coefficients)
-    variance = ((features[..., None, :] @ covariance)[..., 0, :] * features).sum(-1)
+    parts = features.split(max(_VALUES_PER_PASS // (design.graph.num_nodes * max(features.shape[-1], 1)), 1))
+    variance = torch.cat([(torch.einsum("rva,vab->rvb", part, covariance) * part).sum(-1) for part in parts])
     field = variance.clamp(min=0).sqrt().expand(-1, design.graph.num_nodes)
     return StandardErrors(design.coupling(deviations.norm(dim=0)), field, (design.to_raw @ coefficients).norm(dim=0))

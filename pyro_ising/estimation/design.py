@@ -153,7 +153,9 @@ class Design:
 
     def field(self, theta: Tensor, features: Tensor) -> Tensor:
         """`(..., rows or 1, nodes)`."""
-        field = (features.to(theta) * self.field_coefficients(theta).mT[..., None, :, :]).sum(-1)
+        features, coefficients = features.to(theta), self.field_coefficients(theta)
+        is_shared = features.shape[1] == 1
+        field = features[:, 0] @ coefficients if is_shared else torch.einsum("rvf,...fv->...rv", features, coefficients)
         return field.expand(*field.shape[:-1], self.graph.num_nodes)
 
     def in_raw_units(self, theta: Tensor) -> Tensor:

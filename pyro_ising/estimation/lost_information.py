@@ -15,6 +15,7 @@ from torch import Tensor
 from pyro_ising.data.imputation import RowsToImpute, copies_for, impute
 from pyro_ising.estimation.cells import add_curvature
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
+from pyro_ising.estimation.covariance import sandwich
 from pyro_ising.estimation.estimate import Estimate
 from pyro_ising.estimation.preconditioners import factor
 
@@ -103,6 +104,12 @@ def incomplete_sandwich(conditionals: Conditionals, estimate: Estimate, complete
     deviations = theta.new_zeros(len(root), size)
     deviations[:, free] = torch.linalg.solve(bread, root).T
     return deviations
+
+
+def cost_of_missing_cells(observed: Conditionals, completed: Conditionals, estimate: Estimate) -> Tensor:
+    """Each parameter's variance, over what it would be if the imputed cells had been seen."""
+    ratios = incomplete_sandwich(observed, estimate).norm(dim=0) / sandwich(completed, estimate).norm(dim=0)
+    return ratios.square().nan_to_num(1).clamp(min=1)  # type: ignore[no-any-return]
 
 
 def observed_curvature(conditionals: Conditionals, theta: Tensor, ridge: Tensor) -> Tensor:

@@ -102,7 +102,10 @@ class TermPredictor(Predictor):
 
     def transpose(self, values: Tensor) -> Tensor:
         totals = values.sum(-2, keepdim=True) if len(self._features) == 1 else values
-        fields = self._times_features(totals).sum(-3).flatten(-2)
+        if len(self._features) > 1 and self._features.shape[1] == 1 and self._design.per_node:
+            fields = (self._features[:, 0].T @ totals).flatten(-2)
+        else:
+            fields = self._times_features(totals).sum(-3).flatten(-2)
         return self._design.join(pull_back(self._design.graph, values, self._spins), fields)
 
     def transpose_by_row(self, values: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling import glauber
 from pyro_ising.sampling.planner import Hasty
 from pyro_ising.sampling.sampler import MixingError
-from pyro_ising.utils.seeding import generator, private_seed
+from pyro_ising.utils.seeding import private_seed, random_tensor
 
 _SUMMARIES = (
     "sum of the spins",
@@ -161,7 +161,7 @@ def _mean_gaps(model: Parameters, rows: Dataset, tolerance: float) -> Tensor:
 def principal_axes(spins: Tensor, shares: Tensor) -> Tensor:
     """The first three, `(nodes, 3)`, by subspace iteration, which is linear in the table's size."""
     centred = (spins - shares @ spins) * shares.sqrt()[:, None]
-    axes = torch.randn(spins.shape[1], min(8, spins.shape[1]), generator=generator(), device="cpu").to(spins)
+    axes = random_tensor(torch.randn, (spins.shape[1], min(8, spins.shape[1])), dtype=torch.float32).to(spins)
     for _ in range(4):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     scores = centred @ axes

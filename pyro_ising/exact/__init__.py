@@ -14,6 +14,7 @@ from pyro_ising.exact.plan import Plan, find_plan, require_plan
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.graphs.polynomial import sum_over_terms
+from pyro_ising.utils.tensors import holds
 
 __all__ = [
     "bounded_field",
@@ -29,6 +30,7 @@ __all__ = [
 
 # A field that outweighs its node's couplings by this much leaves the other state a chance under e⁻⁸⁰.
 _SATURATION_MARGIN = 40.0
+MAX_TOTAL_COUPLING = 1e13  # where float64 rounds a log weight by a thousandth
 
 
 class ExactMoments(NamedTuple):
@@ -63,15 +65,14 @@ def log_partition_nanoseconds(graph: Hypergraph, sets: int) -> float:
 
 
 def moments(model: Parameters) -> ExactMoments:
+    _require_resolvable(model)
     expected = _in_batches(model, _concatenate_parameters(model), _expectations)
     return ExactMoments(expected[:, : model.num_nodes], expected[:, model.num_nodes :])
 
 
 def entropy(model: Parameters) -> Tensor:
-    def compute(plan: Plan, parameters: Tensor) -> Tensor:
-        return elimination.log_partition(plan, parameters) - (parameters * _expectations(plan, parameters)).sum(-1)
-
-    return _in_batches(model, _concatenate_parameters(model), compute)
+    _require_resolvable(model)
+    return _in_batches(model, _concatenate_parameters(model), elimination.entropy)
 
 
 def draw(model: Parameters, count: int) -> Tensor:
@@ -82,6 +83,14 @@ def draw(model: Parameters, count: int) -> Tensor:
 def most_likely(model: Parameters) -> Tensor:
     """int8 spins `(sets, 1, nodes)`."""
     return _in_batches(model, _concatenate_parameters(model), elimination.maximise)
+
+
+def _require_resolvable(model: Parameters) -> None:
+    if holds(model.coupling.abs().sum(-1) <= MAX_TOTAL_COUPLING) is False:
+        raise ValueError(
+            f"Exact means and entropies are limited to couplings whose sizes add up to {MAX_TOTAL_COUPLING:g}, past "
+            "which float64 loses the weaker terms. A coupling of 1e6 already ties spins together."
+        )
 
 
 def _concatenate_parameters(model: Parameters) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pyro_ising.exact.plan import Bucket, Plan
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 # Table entries held at once. A larger plan runs in segments, which are computed again on the way back.
 HELD_ENTRIES = 2**26
@@ -23,13 +23,31 @@ Choose = Callable[[Tensor, Tensor], Tensor]
 
 def log_partition(plan: Plan, parameters: Tensor) -> Tensor:
     """log Z for each row of `parameters`, which holds the fields and then the couplings."""
+    return _last_message(plan, parameters, torch.logsumexp)
+
+
+def entropy(plan: Plan, parameters: Tensor) -> Tensor:
+    """By the chain rule, since log Z and the mean log weight can be vast and nearly cancel.
+
+    Each set has a twin without parameters, whose messages add up the conditional entropies.
+    """
+
+    def reduce(tables: Tensor, axis: int) -> Tensor:
+        log_weights, entropies = tables.chunk(2)
+        log_chances = log_weights.log_softmax(axis)
+        return torch.cat([log_weights.logsumexp(axis), (log_chances.exp() * (entropies - log_chances)).sum(axis)])
+
+    return _last_message(plan, torch.cat([parameters, torch.zeros_like(parameters)]), reduce)[len(parameters) :]
+
+
+def _last_message(plan: Plan, parameters: Tensor, reduce: Reduce) -> Tensor:
     messages: Messages = {}
     segments = _segments(plan)
     for segment in segments:
         if len(segments) > 1 and parameters.requires_grad:
-            messages = checkpoint(_eliminate, plan, segment, parameters, messages, torch.logsumexp, use_reentrant=False)
+            messages = checkpoint(_eliminate, plan, segment, parameters, messages, reduce, use_reentrant=False)
         else:
-            messages = _eliminate(plan, segment, parameters, messages, torch.logsumexp)
+            messages = _eliminate(plan, segment, parameters, messages, reduce)
     return messages[len(plan.buckets) - 1][:, 0]
 
 
@@ -41,7 +59,7 @@ def draw(plan: Plan, parameters: Tensor, count: int) -> Tensor:
         cumulative /= cumulative[..., -1:].clone()
         if table.shape[2] > 1:
             cumulative += torch.arange(table.shape[2], device=table.device)[:, None]
-        uniform = torch.rand(columns.shape, generator=generator(), dtype=table.dtype, device=table.device)
+        uniform = random_tensor(torch.rand, columns.shape, dtype=table.dtype, device=table.device)
         found = torch.searchsorted(cumulative.flatten(1).contiguous(), columns + uniform, right=True)
         return (found - columns * states).clamp(max=states - 1)
 

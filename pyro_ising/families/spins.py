@@ -14,6 +14,8 @@ from pyro_ising.families.refusals import Reading, refusal, refuse_tick_boxes
 from pyro_ising.graphs.columns import Columns, Data, as_pandas, read_columns
 from pyro_ising.graphs.topology import Topology, TopologyLike
 from pyro_ising.utils.arguments import preview
+from pyro_ising.utils.devices import common_device, delivered
+from pyro_ising.utils.modes import callers_default_device, plain_modes
 from pyro_ising.utils.tensors import as_real_tensors, holds, require_width
 
 Given: TypeAlias = "Tensor | Mapping[Any, float | Tensor] | Data | None"
@@ -46,7 +48,7 @@ def as_spins(
 
     Args:
         data: A tensor, array, list, sparse matrix, frame or series, whose last axis is nodes. Frames and
-            series may be those of pandas, polars or Arrow.
+            series may be those of pandas, polars or Arrow. A dimod `SampleSet` is a frame of its `record.sample`.
         topology: Gives the node order. A frame's columns, or a series' index, are matched to it by name,
             without any spaces around it.
         positive: The value that means +1, for a table with any other two values.
@@ -63,6 +65,7 @@ def as_spins(
     return read_spins(data, topology, positive=positive, missing=missing).values
 
 
+@plain_modes()
 def read_spins(
     data: Data, topology: TopologyLike | None = None, *, positive: Hashable = None, missing: Missing = None
 ) -> Spins:
@@ -89,11 +92,13 @@ def read_spins(
     # NaN in a tensor was put there by a program.
     if None not in unanswered and not isinstance(cells, Tensor):
         refuse_tick_boxes(table, values, coding)
-    return Spins(values, labels, coding)
+    return Spins(values if isinstance(cells, Tensor) else delivered(values, callers_default_device()), labels, coding)
 
 
 def read_given(given: Data, topology: Topology, like: Tensor) -> Tensor:
     """Spins to condition on as a tensor `(..., nodes)`, with NaN where free."""
+    own = given.values() if isinstance(given, Mapping) else [given]
+    like = like.new_empty(0, device=common_device(like, *(each for each in own if isinstance(each, Tensor))))
     if isinstance(given, Mapping):
         positions = torch.tensor([topology.index(label) for label in given], dtype=torch.long)
         values = torch.broadcast_tensors(*(as_real_tensors(given=value)[0].to(like) for value in given.values()))

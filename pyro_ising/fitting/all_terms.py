@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.reading import read_dataset, require_rows
+from pyro_ising.data.reading import FITTED_COLUMNS_PER_ROW, read_dataset, require_rows
 from pyro_ising.data.rows import RowOptions
-from pyro_ising.data.simulation import simulate
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.estimation.closed_forms import CLOSED_FORMS, invert_covariance
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
@@ -29,13 +30,16 @@ from pyro_ising.fitting.recipe import NAMES, Recipe, Result
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import TopologyLike
 from pyro_ising.utils.arguments import require_choice
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.progress import progress
+from pyro_ising.utils.seeding import count_generator
 
 Method: TypeAlias = Literal["auto", "pseudo", "exact", "sampled", "mean_field", "tap", "bethe"]
 
 _VALUES_PER_PASS = 2**20
 
 
+@plain_modes()
 def fit(
     data: Data,
     topology: TopologyLike | None = None,
@@ -104,6 +108,7 @@ def fit(
         options=RowOptions(serial, counts, missing, min_sum, max_sum),
         positive=positive,
         family=family,
+        columns_per_row=math.inf if tied else FITTED_COLUMNS_PER_ROW,
     )
     return estimated(AllTerms(tied=tied, method=method, field=field, positive=positive), dataset).warned()
 
@@ -140,11 +145,12 @@ class AllTerms(Recipe):
         data = conditionals.data
         if self.method in CLOSED_FORMS and not data.is_incomplete:
             # A Poisson bootstrap: each observation counts a random number of times.
-            weights = torch.poisson(data.weights.expand(DRAWS, -1)) + 1e-9 * data.weights
+            counts = count_generator().poisson(data.weights.expand(DRAWS, -1).cpu().numpy())
+            weights = torch.from_numpy(counts).to(data.weights) + 1e-9 * data.weights
             return from_replicates(self.run(data.reweighted(weights)).estimate.theta)
         if method == "pseudo" and self.tied and float(data.size) < LEAST_ROWS:
             like = representative_rows(data).data
-            replicates = simulate(conditionals.with_data(like).model(estimate.theta[0]), like, DRAWS)
+            replicates = Simulation.of(conditionals.with_data(like).model(estimate.theta[0]), like).batches(DRAWS)
             complete = from_replicates(torch.cat([maximise(conditionals.with_data(part)).theta for part in replicates]))
             return incomplete_sandwich(conditionals, estimate, complete) if data.is_incomplete else complete
         return super().deviations(conditionals, estimate, method)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_ising.data.clustering import resampled_weights
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.simulation import one_row_each, simulate
+from pyro_ising.data.simulation import Simulation, one_row_each
 from pyro_ising.data.stand_ins import as_independent
 from pyro_ising.data.term_factors import for_selection
 from pyro_ising.estimation.covariance import LEAST_ROWS, central_interval
@@ -19,9 +22,12 @@ from pyro_ising.estimation.design import Design
 from pyro_ising.fitting.draws import ParameterDraws
 from pyro_ising.fitting.fitted import Fit, require_fit
 from pyro_ising.fitting.notes import on_withheld_rows
-from pyro_ising.fitting.resampling import refitted, reweightings
+from pyro_ising.fitting.recipe import Result, joined
+from pyro_ising.fitting.resampling import over_reweightings, refitted
 from pyro_ising.graphs.columns import Data
 from pyro_ising.utils.arguments import require_count
+from pyro_ising.utils.executors import require_executor
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.seeding import count_generator
 
 if TYPE_CHECKING:
@@ -81,6 +87,7 @@ class Bootstrap(ParameterDraws):
         return self.theta[1:]
 
 
+@plain_modes()
 def bootstrap(
     data: Data,
     fitted: Fit,
@@ -89,6 +96,7 @@ def bootstrap(
     parametric: bool | None = None,
     weights: Data = None,
     clusters: Data = None,
+    executor: Executor | None = None,
 ) -> Bootstrap:
     """Run a fit's estimator again, selection included, on resamples of the data.
 
@@ -108,6 +116,8 @@ def bootstrap(
             ones, such as a single network.
         weights: As in `fit`. The fit's own rows keep theirs.
         clusters: Likewise.
+        executor: Any `concurrent.futures` executor, to share the work among threads, processes or machines. It doesn't
+            change a seeded result.
 
     References:
         Epskamp, Borsboom and Fried (2018). Estimating psychological networks and their accuracy: a tutorial paper.
@@ -119,32 +129,41 @@ def bootstrap(
         [True, False, False]
     """
     replicates = require_count("replicates", replicates, minimum=2)
+    require_executor(executor)
     dataset = require_fit(fitted).read_one(data, weights, clusters)
     if parametric is None:
         parametric = fitted.design.tied and float(dataset.size) < LEAST_ROWS and dataset.rows.are_independent
-    with torch.inference_mode(False):
-        resamples = _simulated(fitted, dataset, replicates) if parametric else _resampled(dataset, replicates)
-        recipe = fitted.recipe.for_resamples(fitted.finishes)
-        design, estimate, *_ = refitted(recipe, [fitted.result], resamples, dataset)
-    flags = estimate.separated[1:].any(-1), estimate.converged[1:]
+    work = partial(refitted, fitted.recipe.for_resamples(fitted.finishes), fitted.result._replace(path=None))
+    results = (partial(_simulated, fitted) if parametric else _resampled)(work, dataset, replicates, executor)
+    design, estimate, *_ = joined([fitted.result, *results], dataset.topology.hypergraph)
+    flags = (part.to(dataset.result_device) for part in (estimate.separated[1:].any(-1), estimate.converged[1:]))
     return Bootstrap(dataset, design, estimate.theta, fitted.estimator, parametric, *flags)
 
 
-def _resampled(data: Dataset, replicates: int) -> Iterator[Dataset]:
+def _resampled(
+    work: Callable[[Dataset], Result], data: Dataset, replicates: int, executor: Executor | None
+) -> Iterator[Result]:
     size = round(float(data.size))
     if size < 2:
         raise ValueError("data is a single observation, which can't be resampled. Pass parametric=True.")
-    generator = count_generator()
-    if not data.rows.are_independent:
-        return reweightings(for_selection(data), replicates, lambda count: resampled_weights(data, count, generator))
-    rows = data.compressed()
-    shares = (rows.weights[0] / rows.size).cpu().numpy()
-    return reweightings(rows, replicates, lambda count: generator.multinomial(size, shares, count))
+    rows = data.compressed() if data.rows.are_independent else for_selection(data)
+
+    def draw(count: int) -> np.ndarray:
+        if not rows.rows.are_independent:
+            return resampled_weights(rows, count, count_generator())
+        return count_generator().multinomial(size, (rows.weights[0] / rows.size).cpu().numpy(), count)
+
+    return over_reweightings(work, rows, replicates, draw, executor)
 
 
-def _simulated(fitted: Fit, data: Dataset, replicates: int) -> Iterator[Dataset]:
+def _simulated(
+    fitted: Fit, work: Callable[[Dataset], Result], data: Dataset, replicates: int, executor: Executor | None
+) -> Iterator[Result]:
     data = as_independent(data)
     model = fitted.conditionals.with_data(data).model(fitted.estimate.theta[0])
     is_missing = one_row_each(data)[0].spins.isnan()
-    for batch in simulate(model, data, replicates, fitted.sampler):
-        yield replace(batch, spins=batch.spins.masked_fill(is_missing, torch.nan))
+
+    def with_holes(batch: Dataset) -> Result:
+        return work(replace(batch, spins=batch.spins.masked_fill(is_missing, torch.nan)))
+
+    return Simulation.of(model, data, fitted.sampler).over(with_holes, replicates, executor)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -16,15 +17,19 @@ from pyro_ising.estimation.covariance import LEAST_ROWS
 from pyro_ising.estimation.finishing import LIKELIHOOD
 from pyro_ising.fitting.all_terms import fit
 from pyro_ising.fitting.fitted import Fit, estimated, require_fit
-from pyro_ising.fitting.null_tables import null_tables
+from pyro_ising.fitting.null_tables import NullTables
 from pyro_ising.fitting.parameter_result import parameter_name
-from pyro_ising.fitting.recipe import Recipe, joined
+from pyro_ising.fitting.recipe import Recipe, Result, Selection, joined
+from pyro_ising.fitting.resampling import MOST_PER_BATCH, refitted
 from pyro_ising.fitting.shared_couplings import fit_shared
 from pyro_ising.fitting.units import Units, joint_labels, partners
-from pyro_ising.graphs.columns import Data
+from pyro_ising.graphs.columns import Data, occurrences
 from pyro_ising.graphs.topology import Topology
 from pyro_ising.utils.arguments import preview, require_choice, require_count
+from pyro_ising.utils.devices import delivered, for_doubles
 from pyro_ising.utils.display import Displayed
+from pyro_ising.utils.executors import in_counts, require_executor, spread
+from pyro_ising.utils.modes import plain_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,6 +148,7 @@ class Comparison(Displayed):
         return self.coupling[:, 0] - self.coupling[:, 1]
 
 
+@plain_modes()
 def compare(
     first: Data,
     second: Data,
@@ -154,6 +160,7 @@ def compare(
     clusters: tuple[Data, Data] | None = None,
     serial: bool | None = None,
     counts: bool | None = None,
+    executor: Executor | None = None,
 ) -> Comparison:
     """Test whether two groups' couplings differ in overall strength, in structure, or in single terms.
 
@@ -176,6 +183,7 @@ def compare(
         clusters: Each group's labels, as in `fit`. A label that both groups have is one cluster.
         serial: As in `fit`, for both groups.
         counts: As in `fit`, for both groups.
+        executor: As in `bootstrap`.
 
     References:
         van Borkulo et al. (2023). Comparing network structures on three aspects: a permutation test. Psychological
@@ -188,17 +196,18 @@ def compare(
     """
     permutations = require_count("permutations", permutations)
     require_choice("paired", paired, (True, False))
+    require_executor(executor)
     weights, clusters = _pair("weights", weights), _pair("clusters", clusters)
     given = {"weights": weights[0], "clusters": clusters[0], "serial": serial, "counts": counts}
     options = {name: value for name, value in given.items() if value is not None}
     fitted = require_fit(estimator(first, **options), "estimator's result")
-    _require_comparable(fitted.data, weights[0], clusters[0])
+    _require_comparable(fitted.data, first, weights[0], clusters[0])
     if not was_read_from(fitted.data, fitted.recipe.positive, first):
         raise ValueError(
             "The estimator changed the first table, and won't see the second. Prepare both before compare."
         )
     other = read_second_group(fitted.data, fitted.recipe.positive, second, PerRow(weights[1], None, clusters[1]))
-    _require_comparable(other, weights[1], clusters[1])
+    _require_comparable(other, second, weights[1], clusters[1])
     fits, recipe = _fitted_alike(fitted, other)
     groups, units = [each.data.to("cpu") for each in fits], None
     # A tied model is seldom true of many rows, so their variation is measured, as for its standard errors.
@@ -206,9 +215,9 @@ def compare(
     if paired or is_measured or not all(group.rows.are_independent for group in groups):
         tables = first, second
         units = Units.of(groups, partners(tables, groups) if paired else None, joint_labels(tables, clusters))
-    with torch.inference_mode(False):
-        models = fit_shared(groups, fitted.design.to("cpu"), recipe)
-        topology, coupling = _refitted(fits, recipe, null_tables(models, units, permutations))
+    null = NullTables(fit_shared(groups, fitted.design.to("cpu"), recipe), units)
+    topology, coupling = _refitted(fits, recipe, null, permutations, executor)
+    coupling = delivered(coupling, fits[1].data.result_device)
     return Comparison(fits[0], fits[1], topology, coupling, "paired" if paired else "unpaired")
 
 
@@ -220,26 +229,37 @@ def _pair(name: str, values: tuple[Data, Data] | None) -> tuple[Data, Data]:
     return values[0], values[1]
 
 
-def _require_comparable(group: Dataset, weights: Data, clusters: Data) -> None:
+def _require_comparable(group: Dataset, table: Data, weights: Data, clusters: Data) -> None:
     if group.varies_by_row:
         raise ValueError("compare takes no covariates about rows, since the estimator's can't serve both groups.")
     if group.batch_shape:
         raise ValueError("compare takes one table for each group, but got a batch. Loop over it.")
     if not group.topology.num_terms:
         raise ValueError("compare needs some terms to compare, but the topology has none.")
-    if (weights is None and group.is_weighted) or (clusters is None and group.rows.clusters is not None):
+    has_own_weights = weights is None and occurrences(table) is None and group.is_weighted
+    if has_own_weights or (clusters is None and group.rows.clusters is not None):
         raise ValueError("The estimator has weights or clusters of its own. Give compare a pair, one for each group.")
     if group.rows.are_counts:
         whole_counts(group)
 
 
-def _refitted(fits: list[Fit], recipe: Recipe, batches: Iterable[list[Dataset]]) -> tuple[Topology, Tensor]:
+def _refitted(
+    fits: list[Fit], recipe: Recipe, null: NullTables, total: int, executor: Executor | None
+) -> tuple[Topology, Tensor]:
     """The terms that any fit has, and the couplings `(1 + simulations, 2, terms)`."""
-    results, data = [[each.result] for each in fits], fits[0].data
-    for tables in batches:
-        for own, batch in zip(results, tables, strict=True):
-            own.append(recipe.run(batch.to(str(data.spins.device)), own[0])._replace(path=None))
-    design, estimate, *_ = joined(results[0] + results[1], data.topology.hypergraph)
+    originals, data, device = (
+        [each.result._replace(path=None) for each in fits],
+        fits[0].data,
+        fits[0].data.spins.device,
+    )
+
+    def simulate(count: int) -> list[Result]:
+        return [refitted(recipe, own, batch.to(device)) for own, batch in zip(originals, null.draw(count), strict=True)]
+
+    # A selection takes its tables one at a time, so it loses nothing by smaller jobs.
+    step = min(null.per_batch, MOST_PER_BATCH) if isinstance(recipe, Selection) else null.per_batch
+    first, second = zip(originals, *spread(simulate, in_counts(total, step), executor, "Simulating"), strict=True)
+    design, estimate, *_ = joined([*first, *second], data.topology.hypergraph)
     return data.topology.with_graph(design.graph), torch.stack(design.coupling(estimate.theta).chunk(2), 1)
 
 
@@ -254,4 +274,4 @@ def _fitted_alike(first: Fit, second: Dataset) -> tuple[list[Fit], Recipe]:
 
 def _rank_first(values: Tensor) -> Tensor:
     """The p-value of the first values among all of them. Ties count against it."""
-    return (values >= values[0] - 1e-9).double().mean(0)
+    return delivered(for_doubles(values >= values[0] - 1e-9).double().mean(0), values.device)

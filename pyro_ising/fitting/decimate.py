@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from pyro_ising.data.reading import read_dataset
+from pyro_ising.data.reading import SELECTED_COLUMNS_PER_ROW, read_dataset
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.families.binary import FamilyLike
@@ -21,8 +21,10 @@ from pyro_ising.selection.decimation import decimate_by_evidence, decimate_by_ti
 from pyro_ising.selection.path import Path
 from pyro_ising.selection.selected import Selected
 from pyro_ising.utils.arguments import require_choice
+from pyro_ising.utils.modes import plain_modes
 
 
+@plain_modes()
 def decimate(
     data: Data,
     topology: TopologyLike | None = None,
@@ -80,6 +82,7 @@ def decimate(
         options=RowOptions(serial, counts, missing, min_sum, max_sum),
         positive=positive,
         family=family,
+        columns_per_row=SELECTED_COLUMNS_PER_ROW,
     )
     return estimated(Decimation(rule=rule, method=method, field=field, positive=positive), dataset).warned()
 

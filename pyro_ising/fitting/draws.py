@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-import torch
 from torch import Tensor
 
 from pyro_ising.estimation.covariance import central_interval
 from pyro_ising.fitting.parameter_result import ParameterResult, parameter_name
+from pyro_ising.utils.modes import on_demand
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,12 +26,12 @@ class ParameterDraws(ParameterResult):
         vars(saved).update(data=self.data.to_save(with_rows))
         return saved
 
-    @cached_property
+    @on_demand
     def coupling(self) -> Tensor:
         """`(draws, terms)`."""
-        return self._like_data(self.design.coupling(self._draws))
+        return self.data.as_result(self.design.coupling(self._draws))
 
-    @cached_property
+    @on_demand
     def field(self) -> Tensor:
         """`(draws, nodes)`, or `(draws, rows, nodes)` with covariates about rows."""
         return self._field_of(self._draws)
@@ -41,9 +40,9 @@ class ParameterDraws(ParameterResult):
     def slopes(self) -> Tensor:
         """The field's change per unit of each covariate: `(draws, covariates, nodes)`, with 1 for nodes if shared."""
         coefficients = self.design.field_coefficients(self.design.in_raw_units(self._draws))
-        return self._like_data(coefficients[:, int(self.design.has_intercept) :])
+        return self.data.as_result(coefficients[:, int(self.design.has_intercept) :])
 
-    @cached_property
+    @on_demand
     def _names(self) -> list[str]:
         return [parameter_name(*self._name(at)) for at in range(self.design.size)]
 
@@ -59,7 +58,4 @@ class ParameterDraws(ParameterResult):
 
     def _field_of(self, theta: Tensor) -> Tensor:
         field = self.conditionals.field(theta)
-        return self._like_data(field if self.data.varies_by_row else field[..., 0, :])
-
-    def _like_data(self, values: Tensor) -> Tensor:
-        return values.to(self.data.spins, copy=True, memory_format=torch.contiguous_format)
+        return self.data.as_result(field if self.data.varies_by_row else field[..., 0, :])

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pyro_ising import exact
 from pyro_ising.data.dataset import Dataset
+from pyro_ising.data.imputation import LEAST_COPIES
 from pyro_ising.data.rereading import PerRow, read_like, read_one_like
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.distributions.siblings import distribution_of
 from pyro_ising.estimation import scoring
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
-from pyro_ising.estimation.covariance import StandardErrors, standard_errors
+from pyro_ising.estimation.covariance import LEAST_ROWS, StandardErrors, standard_errors
 from pyro_ising.estimation.design_effects import design_effects
 from pyro_ising.estimation.finishing import LIKELIHOOD
 from pyro_ising.estimation.observed_terms import observed_shares
@@ -27,9 +28,14 @@ from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import Label, Term
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.selection.path import Path
+from pyro_ising.utils.modes import on_demand, plain_modes
+from pyro_ising.utils.seeding import private_seed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# Showing a fit shouldn't take longer than about a second.
+_MOST_SHOWN_ERRORS, _MOST_SHOWN_WORK = 2048, 2e10
 
 
 class FitWarning(UserWarning):
@@ -77,8 +83,7 @@ class Fit(ParameterResult):
         self.recipe, self.data = recipe, data
         self.design, self.estimate, self._path, self.finishes = result
 
-    @cached_property
-    @torch.inference_mode(False)
+    @on_demand
     def model(self) -> Ising:
         """The fitted `Ising`. After selection its topology holds only the kept terms."""
         theta, distribution = self.estimate.theta, distribution_of(self.data.family)
@@ -115,6 +120,8 @@ class Fit(ParameterResult):
         errors = self._standard_errors if has_errors else None
         return Findings(errors, self.constant, self.unobserved, self._simulation_notes)
 
+    @plain_modes()
+    @private_seed()
     def _to_save(self, with_rows: bool) -> Fit:
         data, findings = self.data.to_save(with_rows), self.findings
         if findings.standard_errors and not with_rows and self.data.varies_by_row:
@@ -139,17 +146,16 @@ class Fit(ParameterResult):
     def result(self) -> Result:
         return Result(self.design, self.estimate, self._path, self.finishes)
 
-    @cached_property
+    @on_demand
     def path(self) -> Path | None:
         """The models that `decimate` or the joint `lasso` passed through on one data set."""
-        with torch.inference_mode(False):
-            return self._path and self.recipe.finish_path(self._path, self.conditionals, self.estimate.theta)
+        return self._path and self.recipe.finish_path(self._path, self.conditionals, self.estimate.theta)
 
     @property
     def converged(self) -> bool | Tensor:
         """Whether the optimiser reached its tolerance: a bool, or a tensor of them for a batch."""
         converged = self.estimate.converged.view(self.data.batch_shape)
-        return converged if self.data.batch_shape else bool(converged)
+        return converged.to(self.data.result_device) if self.data.batch_shape else bool(converged)
 
     @property
     def coupling_se(self) -> Tensor:
@@ -169,7 +175,7 @@ class Fit(ParameterResult):
     def slopes_se(self) -> Tensor:
         return self._slopes_of(self._errors.coefficients)
 
-    @cached_property
+    @on_demand
     def constant(self) -> tuple[Label, ...]:
         """The nodes that never vary. They have no couplings, and the field of half a contrary observation."""
         if not self.design.has_node_intercepts:
@@ -182,21 +188,23 @@ class Fit(ParameterResult):
         flagged = self.estimate.separated.any(0).nonzero()[:, 0].tolist()
         return tuple(dict.fromkeys(self._name(position).owner for position in flagged))
 
-    @cached_property
+    @on_demand
     def unobserved(self) -> tuple[Term, ...]:
         """The terms whose nodes were never all observed in one row. Their couplings are held at zero."""
         never = (observed_shares(self.design.graph, self.data) == 0).any(0) & (not self.design.tied)
         return tuple(self.topology.term(term) for term in never.nonzero()[:, 0].tolist())
 
     @property
+    @plain_modes()
     def notes(self) -> tuple[str, ...]:
         """What a reader of the estimates should know, including whether the model's draws resemble the data."""
         return (*doubts(self), *self._simulation_notes, *on_withheld_rows(self.data, self.design))
 
-    @cached_property
+    @on_demand
     def _simulation_notes(self) -> tuple[str, ...]:
         return tuple(on_simulating(self, self._methods))
 
+    @plain_modes()
     def log_likelihood(self, data: Data, *, covariates: Data = None, stderr: float | None = None) -> Tensor:
         """Each row's normalised `log p(x)`, whatever the method of fit. Compare models by it, on held-out rows.
 
@@ -217,10 +225,10 @@ class Fit(ParameterResult):
             tensor(1.0000)
         """
         rows = read_like(self.data, self.recipe.positive, data, PerRow(covariates=covariates), to_fit=False)
-        return scoring.log_likelihood(
-            self.conditionals.with_data(rows), self.estimate.theta.view(*self.data.batch_shape, -1), stderr
-        )
+        theta = self.estimate.theta.view(*self.data.batch_shape, -1)
+        return rows.as_result(scoring.log_likelihood(self.conditionals.with_data(rows), theta, stderr))
 
+    @plain_modes()
     def refit(self, data: Data, *, weights: Data = None, covariates: Data = None, clusters: Data = None) -> Fit:
         """Run the same recipe, selection included, on new data or on a batch `(..., rows, nodes)` of data sets.
 
@@ -236,7 +244,6 @@ class Fit(ParameterResult):
         recipe = repeating if repeating.method == LIKELIHOOD else self.recipe
         return estimated(recipe, self.read(data, weights, covariates, clusters), self.result).warned()
 
-    @torch.inference_mode(False)
     def on_its_terms(self, recipe: Recipe) -> Fit:
         """This fit by pseudo-likelihood, taken through another recipe's last step."""
         return Fit(recipe, self.data, recipe.finished(self.result, self.data))
@@ -251,25 +258,29 @@ class Fit(ParameterResult):
 
     def summary(self) -> pd.DataFrame:
         """Each free parameter's estimate and standard error, in rows such as `"coupling[a, b]"`."""
-        import pandas as pd
-
         if self.data.batch_shape:
             raise ValueError(
                 f"summary() describes one fit, but this is a batch of shape {tuple(self.data.batch_shape)}."
             )
-        design, estimate = self.design, self.estimate
-        coupling_se, coefficient_se = self._errors.coupling[0], self._errors.coefficients[0]
+        design, coupling_se, table = self.design, self._errors.coupling[0], self._estimates()
         if design.tied:
             coupling_se = coupling_se.new_zeros(design.num_couplings).index_copy(
                 0, design.coupling_of_term, coupling_se
             )
+        errors = design.join(coupling_se, self._errors.coefficients[0].flatten())
+        table.insert(1, "se", errors.where(self.estimate.free[0], torch.nan).tolist())
+        return table
+
+    def _estimates(self) -> pd.DataFrame:
+        import pandas as pd
+
+        design, estimate = self.design, self.estimate
         names = [self._name(position) for position in range(design.size)]
         unobserved = set(self.unobserved)
         held = ["unobserved" if kind == "coupling" and owner in unobserved else "constant" for kind, owner in names]
         flags = zip(estimate.free[0].tolist(), estimate.separated[0].tolist(), held, strict=True)
         columns = {
             "estimate": design.in_raw_units(estimate.theta[0]).tolist(),
-            "se": design.join(coupling_se, coefficient_se.flatten()).where(estimate.free[0], torch.nan).tolist(),
             "note": ["separated" if flagged else "" if moved else why for moved, flagged, why in flags],
         }
         return pd.DataFrame(columns, pd.Index([parameter_name(*name) for name in names], name="parameter"))
@@ -277,7 +288,7 @@ class Fit(ParameterResult):
     def warned(self) -> Fit:
         """This fit, after warning the caller of what makes it doubtful."""
         if notes := doubts(self):
-            warnings.warn(" ".join(notes), FitWarning, stacklevel=3)
+            warnings.warn(" ".join(notes), FitWarning, stacklevel=4)
         return self
 
     def __repr__(self) -> str:
@@ -296,7 +307,22 @@ class Fit(ParameterResult):
         # A batch has no single table, and None makes a notebook show the text.
         return None if self.data.batch_shape else super()._repr_html_()
 
-    @cached_property
+    def _heading(self) -> str:
+        return repr(self) + "\nsummary() works out the standard errors." * (not self._has_quick_errors)
+
+    def _shown(self) -> pd.DataFrame:
+        return self.summary() if self._has_quick_errors else self._estimates()
+
+    @property
+    def _has_quick_errors(self) -> bool:
+        """Whether they are known, or follow from one small sandwich."""
+        is_simulated = self.design.tied and float(self.data.size) < LEAST_ROWS
+        is_sandwich = self.method == "pseudo" and not (is_simulated or self.data.withheld)
+        work = self.data.spins.shape[1] * self.design.size**2 * (LEAST_COPIES if self.data.is_incomplete else 1)
+        is_small = self.design.size <= _MOST_SHOWN_ERRORS and work <= _MOST_SHOWN_WORK
+        return "_standard_errors" in vars(self) or (is_sandwich and is_small)
+
+    @on_demand
     def _standard_errors(self) -> tuple[Tensor, ...]:
         if self.data.withheld:
             raise ValueError(f"With missing cells, standard errors are limited to {DENSE_LIMIT} parameters.")
@@ -309,14 +335,13 @@ class Fit(ParameterResult):
 
     def _errors_of(self, shown: Conditionals) -> StandardErrors:
         errors = []
-        with torch.inference_mode(False):
-            for position, data in enumerate(self.data.each()):
-                estimate = self.estimate.select(slice(position, position + 1))
-                conditionals = Conditionals(self.design, data)
-                deviations = self.recipe.deviations(conditionals.compressed(), estimate, self._methods[position])
-                if not data.rows.are_independent:
-                    deviations = deviations * design_effects(conditionals, estimate).sqrt()
-                errors.append(standard_errors(shown, deviations))
+        for position, data in enumerate(self.data.each()):
+            estimate = self.estimate.select(slice(position, position + 1))
+            conditionals = Conditionals(self.design, data)
+            deviations = self.recipe.deviations(conditionals.compressed(), estimate, self._methods[position])
+            if not data.rows.are_independent:
+                deviations = deviations * design_effects(conditionals, estimate).sqrt()
+            errors.append(standard_errors(shown, deviations))
         return StandardErrors(*map(torch.stack, zip(*errors, strict=True)))
 
     @cached_property
@@ -325,16 +350,14 @@ class Fit(ParameterResult):
 
     def _shaped(self, values: Tensor) -> Tensor:
         """From `(data sets, rows or 1, last)` to the model's batch shape and dtype."""
-        values = values.reshape(*self.data.batch_shape, *values.shape[1:]).to(self.data.spins.dtype, copy=True)
+        values = self.data.as_result(values.reshape(*self.data.batch_shape, *values.shape[1:]))
         return values if self.data.varies_by_row else values[..., 0, :]
 
     def _slopes_of(self, coefficients: Tensor) -> Tensor:
         slopes = coefficients[:, int(self.design.has_intercept) :]
-        return slopes.reshape(*self.data.batch_shape, *slopes.shape[1:]).to(self.data.spins.dtype, copy=True)
+        return self.data.as_result(slopes.reshape(*self.data.batch_shape, *slopes.shape[1:]))
 
 
-# The solver takes gradients of its own, whatever mode the caller is in.
-@torch.inference_mode(False)
 def estimated(recipe: Recipe, data: Dataset, repeated: Result | None = None) -> Fit:
     """Run a recipe."""
     recipe.require_family(data.family)

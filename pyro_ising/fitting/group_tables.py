@@ -17,7 +17,7 @@ from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.missing import Completions
 from pyro_ising.families.binary import BINARY
 from pyro_ising.fitting.shared_couplings import GroupModel
-from pyro_ising.utils.seeding import count_generator
+from pyro_ising.utils.seeding import count_generator, random_tensor
 
 # Sums over n rows in d directions stray by √(n·d) steps, so a few times that many rows are enough to steer with.
 _SLOTS_PER_STEP = 4
@@ -36,7 +36,7 @@ class GroupTables:
 
     def __init__(self, null: GroupModel, size: int, is_steered: bool) -> None:
         self.null, self.size, self._data = null, size, null.conditionals.data
-        self._model, self._generator = null.conditionals.model(null.theta[0]), count_generator()
+        self._model = null.conditionals.model(null.theta[0])
         self.slots = min(size, math.ceil(_SLOTS_PER_STEP * math.sqrt(size * null.conditionals.size))) * is_steered
         lacks = self._data.spins[0].isnan()
         first, kinds = distinct_rows(lacks)
@@ -98,7 +98,7 @@ class GroupTables:
         count, listed = len(bulk.spins), self.slots if self._is_counted else self.size
         spins = torch.cat([self.pool[chosen], bulk.spins], 1) if self.slots else bulk.spins
         if self._data.is_incomplete:
-            lacks = self._patterns[stratified_indices(self._shares, listed)[torch.randperm(listed)]]
+            lacks = self._patterns[stratified_indices(self._shares, listed)[random_tensor(torch.randperm, listed)]]
             if len(self._drivers):
                 lacks = self._patterns[self._draw_patterns(self._strata(spins[:, :listed]))]
             if self._is_counted:
@@ -117,7 +117,9 @@ class GroupTables:
         patterns = torch.empty_like(strata)
         for stratum, shares in enumerate(self._by_stratum):
             if count := int((strata == stratum).sum()):
-                patterns[strata == stratum] = torch.multinomial(shares, count, replacement=True)
+                patterns[strata == stratum] = torch.from_numpy(
+                    count_generator().choice(len(shares), count, p=shares.numpy())
+                )
         return patterns
 
     def _fresh(self, count: int, rows: int) -> Dataset:
@@ -126,7 +128,7 @@ class GroupTables:
         nodes = self._model.num_nodes
         states = (2 * (torch.arange(2**nodes)[:, None] >> torch.arange(nodes) & 1) - 1).to(self._data.spins)
         chances = self._by_stratum[self._strata(states)].T * self._model.log_weight(states[None]).softmax(-1)
-        counts = self._generator.multinomial(rows, (chances / chances.sum()).flatten().numpy(), count)
+        counts = count_generator().multinomial(rows, (chances / chances.sum()).flatten().numpy(), count)
         spins = states.repeat(len(self._shares), 1).expand(count, -1, -1)
         return self._as_tables(spins, torch.from_numpy(counts.astype(np.float64)))
 

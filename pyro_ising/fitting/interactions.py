@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import get_args
 
-import torch
-
 from pyro_ising.data.term_factors import for_selection
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.finishing import FINISHED_METHODS
@@ -16,8 +14,10 @@ from pyro_ising.graphs.columns import Data
 from pyro_ising.selection.higher_terms import require_searchable, with_higher_terms
 from pyro_ising.selection.selected import Selected
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.modes import plain_modes
 
 
+@plain_modes()
 def find_interactions(
     data: Data,
     fitted: Fit,
@@ -57,11 +57,8 @@ def find_interactions(
     base = fitted.recipe.with_method("pseudo") if fitted.recipe.method in FINISHED_METHODS else fitted.recipe
     recipe = InteractionSearch(base=base, order=order, method=method, field=base.field, positive=base.positive)
     recipe.require_family(dataset.family)
-    with torch.inference_mode(False):
-        selected = with_higher_terms(
-            fitted.conditionals.with_data(for_selection(dataset)), fitted.estimate.theta, order
-        )
-        result = recipe.finished(Result(*selected), dataset)
+    selected = with_higher_terms(fitted.conditionals.with_data(for_selection(dataset)), fitted.estimate.theta, order)
+    result = recipe.finished(Result(*selected), dataset)
     return Fit(recipe, dataset, result).warned()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from pyro_ising.data.reading import read_dataset
+from pyro_ising.data.reading import SELECTED_COLUMNS_PER_ROW, read_dataset
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.families.levels import Missing
@@ -19,8 +19,10 @@ from pyro_ising.selection.joint_lasso import joint_lasso
 from pyro_ising.selection.nodewise_lasso import nodewise_lasso
 from pyro_ising.selection.selected import Selected
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.modes import plain_modes
 
 
+@plain_modes()
 def lasso(
     data: Data,
     topology: TopologyLike | None = None,
@@ -88,6 +90,7 @@ def lasso(
         clusters=clusters,
         options=RowOptions(serial, counts, missing, min_sum, max_sum),
         positive=positive,
+        columns_per_row=SELECTED_COLUMNS_PER_ROW,
     )
     recipe: Selection
     if rule is None:

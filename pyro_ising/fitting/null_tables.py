@@ -12,7 +12,7 @@ steered too, to random targets that vary as the real ones do.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -25,8 +25,7 @@ from pyro_ising.fitting.group_tables import GroupTables
 from pyro_ising.fitting.shared_couplings import MOST_PARAMETERS, GroupModel
 from pyro_ising.fitting.steering import steer
 from pyro_ising.fitting.units import Units
-from pyro_ising.utils.progress import progress
-from pyro_ising.utils.seeding import count_generator
+from pyro_ising.utils.seeding import count_generator, random_tensor
 
 _SPINS_PER_BATCH, _MOST_PER_BATCH = 2**22, 200
 # The mean square of a step in the gap, which leaves about a third of them accepted.
@@ -37,25 +36,38 @@ _SLACK = 2.0
 _SWEEPS, _SWEEPS_OF_FEW, _FEW_SLOTS = 16, 3, 0.1
 
 
-def null_tables(models: Sequence[GroupModel], units: Units | None, total: int) -> Iterator[list[Dataset]]:
-    """Batches of tables for each group. `units` says which rows depend on each other, if any do."""
-    sizes = [max(round(float(model.conditionals.data.effective_size)), 1) for model in models]
-    parameters = models[0].conditionals.size
-    is_steered = min(sizes) >= LEAST_UNTIED_ROWS and 0 < parameters <= MOST_PARAMETERS
-    if units and parameters and not is_steered:
-        raise ValueError(
-            f"To allow for paired or dependent rows, compare needs each group to be worth {LEAST_UNTIED_ROWS} "
-            f"independent rows, and takes up to {MOST_PARAMETERS} parameters. These groups are worth {sizes[0]} and "
-            f"{sizes[1]}, and have {parameters}."
-        )
-    groups = [GroupTables(model, size, is_steered) for model, size in zip(models, sizes, strict=True)]
-    steering = _ToRandomTargets(groups, units) if units else _Steering(groups)
-    spins = sum(group.width for group in groups) * models[0].conditionals.design.graph.num_nodes
-    step = min(max(_SPINS_PER_BATCH // spins, 1), _MOST_PER_BATCH)
-    for done in progress(range(0, total, step), "Simulating"):
-        bulks = [group.bulk(min(step, total - done)) for group in groups]
-        chosen = steering.slots_for(bulks) if is_steered else [torch.empty(0).long()] * 2
-        yield [group.assembled(bulk, own) for group, bulk, own in zip(groups, bulks, chosen, strict=True)]
+class NullTables:
+    """A source of tables for each group. `units` says which rows depend on each other, if any do.
+
+    Attributes:
+        per_batch: How many pairs of tables to draw at a time.
+    """
+
+    def __init__(self, models: Sequence[GroupModel], units: Units | None) -> None:
+        sizes = [max(round(float(model.conditionals.data.effective_size)), 1) for model in models]
+        parameters = models[0].conditionals.size
+        is_steered = min(sizes) >= LEAST_UNTIED_ROWS and 0 < parameters <= MOST_PARAMETERS
+        if units and parameters and not is_steered:
+            raise ValueError(
+                f"To allow for paired or dependent rows, compare needs each group to be worth {LEAST_UNTIED_ROWS} "
+                f"independent rows, and takes up to {MOST_PARAMETERS} parameters. These groups are worth {sizes[0]} "
+                f"and {sizes[1]}, and have {parameters}."
+            )
+        groups = self._groups = [
+            GroupTables(model, size, is_steered) for model, size in zip(models, sizes, strict=True)
+        ]
+        steering = _ToRandomTargets(groups, units) if units else _Steering(groups)
+        self._steering = steering if is_steered else None
+        spins = sum(group.width for group in groups) * models[0].conditionals.design.graph.num_nodes
+        self.per_batch = min(max(_SPINS_PER_BATCH // spins, 1), _MOST_PER_BATCH)
+        # The first draw makes the pools and targets, which copies of this on other machines have to share.
+        self.draw(1)
+
+    def draw(self, count: int) -> list[Dataset]:
+        """A batch for each group."""
+        bulks = [group.bulk(count) for group in self._groups]
+        chosen = self._steering.slots_for(bulks) if self._steering else [torch.empty(0).long()] * 2
+        return [group.assembled(bulk, own) for group, bulk, own in zip(self._groups, bulks, chosen, strict=True)]
 
 
 class _Steering:
@@ -73,7 +85,9 @@ class _Steering:
         gaps = ((sums - self.targets(count)) @ self.to_gap).float()
         sizes = torch.tensor([len(group.pool) for group in self.groups])
         pools = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)], 1).repeat_interleave(torch.tensor(slots), 0)
-        rows = torch.cat([torch.randint(len(group.pool), (count, group.slots)) for group in self.groups], 1)
+        rows = torch.cat(
+            [random_tensor(torch.randint, len(group.pool), (count, group.slots)) for group in self.groups], 1
+        )
         rows += pools[:, 0]
         is_few = sum(slots) < _FEW_SLOTS * sum(group.size for group in self.groups)
         sweeps = _SWEEPS_OF_FEW if is_few else _SWEEPS

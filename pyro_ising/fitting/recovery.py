@@ -14,6 +14,7 @@ from pyro_ising.fitting.fitted import Fit
 from pyro_ising.graphs.topology import Label, Term
 from pyro_ising.utils.arguments import preview
 from pyro_ising.utils.display import Displayed
+from pyro_ising.utils.modes import plain_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,6 +73,7 @@ def recovery(estimate: Fit | Ising, truth: Ising) -> Recovery:
     )
 
 
+@plain_modes()
 def roc(fitted: Fit, truth: Ising) -> pd.DataFrame:
     """The shares of true and of absent candidates that are kept, from the fewest terms to the most.
 

@@ -1,28 +1,36 @@
-"""Run an estimator on many resamples in bounded memory, and line up the terms that they keep."""
+"""Run an estimator on many resamples in bounded memory, on any executor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 
 import numpy as np
 import torch
 
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.fitting.recipe import Recipe, Result, joined
-from pyro_ising.utils.progress import progress
+from pyro_ising.fitting.recipe import Recipe, Result
+from pyro_ising.utils.executors import in_counts, spread
 
 _SPINS_PER_BATCH = 2**22
-_MOST_PER_BATCH = 50
+MOST_PER_BATCH = 50
 
 
-def reweightings(data: Dataset, total: int, draw: Callable[[int], np.ndarray]) -> Iterator[Dataset]:
-    """Batches of one data set's rows under the counts that `draw` gives for that many resamples."""
-    step = min(max(_SPINS_PER_BATCH // data.spins.numel(), 1), _MOST_PER_BATCH)
-    for done in progress(range(0, total, step), "Resampling"):
-        yield data.reweighted(torch.as_tensor(draw(min(step, total - done))).to(data.weights))
+def refitted(recipe: Recipe, original: Result, resamples: Dataset) -> Result:
+    return recipe.run(resamples, original)._replace(path=None)
 
 
-def refitted(recipe: Recipe, originals: list[Result], resamples: Iterable[Dataset], data: Dataset) -> Result:
-    """The originals and then the resamples as one batch, on the candidates and any other terms that one of them has."""
-    results = [*originals, *(recipe.run(batch, originals[0])._replace(path=None) for batch in resamples)]
-    return joined(results, data.topology.hypergraph)
+def over_reweightings(
+    work: Callable[[Dataset], Result],
+    data: Dataset,
+    total: int,
+    draw: Callable[[int], np.ndarray],
+    executor: Executor | None,
+) -> Iterator[Result]:
+    """`work` on batches of one data set's rows, under the counts that `draw` gives for that many resamples."""
+
+    def job(count: int) -> Result:
+        return work(data.reweighted(torch.as_tensor(draw(count)).to(data.weights)))
+
+    step = min(max(_SPINS_PER_BATCH // data.spins.numel(), 1), MOST_PER_BATCH)
+    return spread(job, in_counts(total, step), executor, "Resampling")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from pyro_ising.utils.compiling import compiler, on_disk
+from pyro_ising.utils.compiling import compiler
+from pyro_ising.utils.disk_cache import on_disk
 
 
 @on_disk

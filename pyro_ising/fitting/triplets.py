@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pyro_ising.data.simulation import simulate
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.estimation.missing import Completions
 from pyro_ising.fitting.fitted import Fit, require_fit
@@ -14,6 +14,7 @@ from pyro_ising.graphs.columns import Data
 from pyro_ising.selection.candidates import Leaders, prefixes
 from pyro_ising.selection.higher_terms import require_searchable
 from pyro_ising.utils.arguments import require_count
+from pyro_ising.utils.modes import plain_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _SIMULATED_TABLES = 10
 
 
+@plain_modes()
 def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data = None) -> pd.DataFrame:
     """The `count` three-point correlations that the model gets most wrong, worst first.
 
@@ -45,7 +47,9 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
     require_searchable(dataset.topology.num_nodes, 3)
     conditionals, theta = fitted.conditionals.with_data(dataset), fitted.estimate.theta
     like = representative_rows(dataset).data
-    tables = simulate(conditionals.with_data(like).model(theta[0]), like, _SIMULATED_TABLES, fitted.sampler)
+    tables = Simulation.of(conditionals.with_data(like).model(theta[0]), like, fitted.sampler).batches(
+        _SIMULATED_TABLES
+    )
     drawn = torch.cat([table.spins.flatten(0, 1).float() for table in tables])
     if dataset.is_incomplete:
         dataset = Completions(conditionals, theta).at(theta).conditionals.data

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from pyro_ising.graphs.hypergraph import Hypergraph, Indices
-from pyro_ising.utils.compiling import on_disk
+from pyro_ising.utils.disk_cache import on_disk
 
 
 def colour(graph: Hypergraph) -> Indices:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -53,10 +54,14 @@ def read_columns(data: Data, topology: TopologyLike | None) -> tuple[Tensor | ND
 
 
 def as_pandas(data: Data) -> Data:
-    """A polars or Arrow table or column as a pandas one, and anything else as it is.
+    """A polars or Arrow table or column, or a dimod `SampleSet`, as a pandas one, and anything else as it is.
 
     Those libraries have no index, so the result's only numbers the rows.
     """
+    if is_sample_set(data):
+        import pandas as pd
+
+        return pd.DataFrame(data.record.sample, columns=pd.Index(list(data.variables), tupleize_cols=False))
     if not {kind.__module__.partition(".")[0] for kind in type(data).__mro__} & {"polars", "pyarrow"}:
         return data
     import narwhals as nw
@@ -74,6 +79,16 @@ def as_pandas(data: Data) -> Data:
     if isinstance(table, nw.DataFrame):
         return pd.DataFrame({name: cells(table[name]) for name in table.columns})
     return pd.Series(cells(table), name=table.name or None) if isinstance(table, nw.Series) else data
+
+
+def is_sample_set(data: Data) -> bool:
+    return "dimod" in sys.modules and isinstance(data, sys.modules["dimod"].SampleSet)
+
+
+def occurrences(data: Data) -> Data:
+    """How often each row was seen, if the table itself counts some more than once."""
+    is_counted = is_sample_set(data) and (data.record.num_occurrences != 1).any()
+    return data.record.num_occurrences if is_counted else None
 
 
 def typed_labels(data: Data, labels: Iterable[Label]) -> list[Label]:

@@ -33,6 +33,8 @@ class Hypergraph:
     """Term `t` joins the nodes `members[offsets[t] : offsets[t + 1]]`. Never modified once built."""
 
     def __init__(self, num_nodes: int, offsets: Indices, members: Indices) -> None:
+        # The kernels read these as 64-bit words, whatever the platform or a saved file made them.
+        offsets, members = (np.ascontiguousarray(part, np.int64) for part in (offsets, members))
         self.num_nodes = num_nodes
         self.num_terms = len(offsets) - 1
         self.offsets = offsets
@@ -152,7 +154,7 @@ class Hypergraph:
 
 def offsets_of(counts: NDArray[np.integer]) -> Indices:
     """Where each of these consecutive runs starts, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def cached_on_graph(derive: Callable[[Hypergraph, *Keys], T]) -> Callable[[Hypergraph, *Keys], T]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.polynomial import evaluate, term_products
+from pyro_ising.utils.devices import device_for_doubles
 
 
 class Parameters(NamedTuple):
@@ -38,6 +39,10 @@ class Parameters(NamedTuple):
 
     def to(self, target: torch.dtype | torch.device) -> Parameters:
         return Parameters(self.graph, self.coupling.to(target), self.field.to(target))
+
+    def for_doubles(self) -> Parameters:
+        """On a device that has float64."""
+        return self if self.field.is_cpu else self.to(device_for_doubles(self.device))
 
     def detach(self) -> Parameters:
         return Parameters(self.graph, self.coupling.detach(), self.field.detach())

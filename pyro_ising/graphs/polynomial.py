@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.graphs.hypergraph import Block, Hypergraph
+from pyro_ising.utils.modes import full_precision
 from pyro_ising.utils.tensors import broadcast_batches, shape_of, with_batch_axes
 from pyro_ising.utils.threads import protect_forked_children
 
@@ -154,7 +155,8 @@ def _times_matrix(graph: Hypergraph, block: Block, coefficients: Tensor, x: Tens
         width = shape_of(products)[-1]
         rows = matrix if block.order == 2 else matrix[..., done : done + width, :]
         # Unlike matmul, einsum doesn't copy the matrix for each row that it broadcasts over.
-        part = products @ rows if matrix.dim() == 2 else torch.einsum("...u,...uv->...v", products, rows)
+        with full_precision(x.device):
+            part = products @ rows if matrix.dim() == 2 else torch.einsum("...u,...uv->...v", products, rows)
         total, done = part if total is None else total + part, done + width
     assert total is not None
     return total

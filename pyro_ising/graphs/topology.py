@@ -24,6 +24,7 @@ Term: TypeAlias = tuple[Label, ...]
 TopologyLike: TypeAlias = "Topology | nx.Graph[Any]"
 
 MAX_GENERATED_TERMS = 50_000_000
+_PAIRS_PER_PASS = 2**24
 
 
 class Topology(Saveable):
@@ -168,8 +169,7 @@ class Topology(Saveable):
         """
         reachable = adjacency = self._graph.adjacency()
         for _ in range(require_count("k", k) - 1):
-            reachable, previous = reachable @ adjacency, reachable
-            _require_generable(reachable.nnz // 2, f"within({k})")
+            reachable, previous = _one_step_on(reachable, adjacency, f"within({k})"), reachable
             if reachable.nnz == previous.nnz:
                 break
         reachable.sort_indices()
@@ -255,12 +255,28 @@ def _read_nodes(nodes: int | Iterable[Label]) -> Sequence[Label]:
     return labels
 
 
-def _require_generable(num_terms: int, call: str) -> None:
+def _require_generable(num_terms: int, call: str, bound: str = "") -> None:
     if num_terms > MAX_GENERATED_TERMS:
         raise ValueError(
-            f"{call} would have {num_terms:,} terms, over the limit of {MAX_GENERATED_TERMS:,}. "
+            f"{call} would have {bound}{num_terms:,} terms, over the limit of {MAX_GENERATED_TERMS:,}. "
             "List the terms that matter with Topology(nodes, terms)."
         )
+
+
+def _one_step_on(reachable: Any, adjacency: Any, call: str) -> Any:
+    """The product of two sparse matrices, some rows at a time, so that one which is too large is never held."""
+    from scipy.sparse import vstack
+
+    size, degrees, rows = reachable.shape[0], np.diff(adjacency.indptr), np.diff(reachable.indptr)
+    # A row reaches at least as many nodes as any one of its own does, and at most as many as all of them.
+    least = np.maximum.reduceat(degrees[reachable.indices], reachable.indptr[:-1][rows > 0]) if reachable.nnz else rows
+    _require_generable((int(least.sum(dtype=np.int64)) - size) // 2, call, "at least ")
+    most = np.minimum(reachable @ degrees.astype(np.int64), size).cumsum()
+    parts = []
+    for first, last in pairwise([0, *(np.flatnonzero(np.diff(most // _PAIRS_PER_PASS)) + 1), size]):
+        parts.append(reachable[first:last] @ adjacency)
+        _require_generable((sum(part.nnz for part in parts) - size) // 2, call, "at least ")
+    return vstack(parts, "csr")
 
 
 def _extend_combinations(table: Indices, count: int) -> Indices:

@@ -32,7 +32,7 @@ def to_dimod(model: ModelLike, vartype: VartypeLike = "SPIN") -> Any:
     import dimod
     from dimod.higherorder.polynomial import BinaryPolynomial
 
-    model, domain = single_model(model), dimod.as_vartype(vartype)
+    model, domain = single_model(model).to("cpu"), dimod.as_vartype(vartype)
     topology, coupling, field, offset = model.topology, model.coupling.double(), model.field.double(), 0.0
     if field.isinf().any():
         raise ValueError(

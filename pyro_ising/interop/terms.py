@@ -63,8 +63,8 @@ def read_terms(weighted: Iterable[tuple[Term, Any]]) -> tuple[Topology, Tensor, 
     nodes = list(fields) if members <= fields.keys() else in_order(members | fields.keys())
     return (
         Topology(nodes, couplings),
-        torch.tensor(list(couplings.values()), dtype=torch.float64),
-        torch.tensor([fields.get(node, 0.0) for node in nodes], dtype=torch.float64),
+        torch.tensor(list(couplings.values()), dtype=torch.float64, device="cpu"),
+        torch.tensor([fields.get(node, 0.0) for node in nodes], dtype=torch.float64, device="cpu"),
     )
 
 

@@ -1,4 +1,4 @@
-"""The same model on 0/1 variables, as IsingFit, bgms and Boltzmann machines write it."""
+"""The same model on 0/1 variables, as IsingFit and Boltzmann machines write it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pyro_ising.distributions.matrices import read_matrix, write_matrix
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.topology import MAX_GENERATED_TERMS, Topology, TopologyLike, as_topology
 from pyro_ising.interop.terms import ModelLike, as_model
+from pyro_ising.utils.devices import for_doubles
 from pyro_ising.utils.tensors import Values, as_real_tensors, with_last_axis
 
 
@@ -100,13 +101,13 @@ def from_binary_matrix(matrix: Values, thresholds: Values = 0.0, **options: Any)
 
 def _substitute(topology: Topology, coefficients: Tensor, linear: Tensor, scale: float, shift: float) -> _Polynomial:
     """Put `scale·y + shift` for each variable, and collect the terms, the linear part and the constant in `y`."""
-    graph, dtype = topology.hypergraph, linear.dtype
+    graph, dtype, device = topology.hypergraph, linear.dtype, linear.device
     if (subsets := (np.exp2(graph.orders[graph.orders > 2])).sum()) > MAX_GENERATED_TERMS:
         raise ValueError(
             f"Terms of up to {graph.orders.max()} nodes have {subsets:.3g} subsets, each with a weight in the other "
             f"coding, over the limit of {MAX_GENERATED_TERMS:,}."
         )
-    coefficients, linear = coefficients.double(), linear.double()
+    coefficients, linear = for_doubles(coefficients).double(), for_doubles(linear).double()
 
     def collect(size: int, targets: Any, sources: Any, count: int) -> Tensor:
         """What the terms at `sources` give to their subsets of this size, which stand at `targets`."""
@@ -132,7 +133,9 @@ def _substitute(topology: Topology, coefficients: Tensor, linear: Tensor, scale:
     # An infinite field is a constraint, and adds nothing where it is met.
     constant = collect(0, 0 * every_term, every_term, 1)[..., 0] + shift * linear.where(~linear.isinf(), 0).sum(-1)
     coefficients, linear = torch.cat([own, *added], -1), scale * linear + from_terms
-    return _Polynomial(topology.with_graph(joined), coefficients.to(dtype), linear.to(dtype), constant.to(dtype))
+    return _Polynomial(
+        topology.with_graph(joined), *(part.to(dtype).to(device) for part in (coefficients, linear, constant))
+    )
 
 
 def _subsets(graph: Hypergraph, size: int) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.selection.submodel import all_but_weakest
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_choice, require_count
+from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import Values, broadcast_batches, with_last_axis
 
 # Hidden units that start alike stay alike.
@@ -87,7 +88,7 @@ class IsingModule(nn.Module, Saveable):
         added = self.topology.num_nodes - start.topology.num_nodes
         self.field = nn.Parameter(nn.functional.pad(start.field.detach(), (0, added)).clone())
         self.register_buffer("kept", torch.ones_like(initial, dtype=torch.bool))
-        self._kept_terms, self._kept_topology = torch.arange(len(initial)), self.topology
+        self._kept_terms, self._kept_topology = torch.arange(len(initial), device="cpu"), self.topology
 
     def forward(self, field: Tensor | None = None, coupling: Tensor | None = None, **options: Any) -> Ising:
         """The model on the terms that are kept. Further keywords go to `Ising`.
@@ -158,6 +159,7 @@ class IsingModule(nn.Module, Saveable):
         strength = model.coupling.detach().reshape(-1, model.topology.num_terms).square().mean(0)
         return self._keep(all_but_weakest(strength, share))
 
+    @plain_modes()
     def decimate(self, model: Ising, data: Data) -> int:
         """Drop the terms that these rows don't support, by the rule of `decimate`. Returns how many went.
 
@@ -211,7 +213,7 @@ class IsingModule(nn.Module, Saveable):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _positions(self, labels: Iterable[Label]) -> Tensor:
-        return torch.tensor([self.topology.index(label) for label in labels], dtype=torch.long)
+        return torch.tensor([self.topology.index(label) for label in labels], dtype=torch.long, device="cpu")
 
     def _widened(self, visible: Tensor, fill: float) -> Tensor:
         full = visible.new_full((*visible.shape[:-1], self.topology.num_nodes), fill)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from pyro_ising.distributions.matrices import write_matrix
 from pyro_ising.families.spins import as_spins
 from pyro_ising.fitting.recovery import shared_coupling
 from pyro_ising.graphs.columns import Data
+from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.interop.terms import ModelLike, as_model
 from pyro_ising.plot.style import (
     INK,
@@ -19,6 +19,7 @@ from pyro_ising.plot.style import (
     MOST_LABELS,
     NEGATIVE,
     POSITIVE,
+    Array,
     as_array,
     axes_or_new,
     font_size,
@@ -30,10 +31,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MISSING = "#E69F00"
+_MOST_SHOWN_WHOLE = 2000
+_MOST_PIXELS = 500  # along a side, which is about what a figure has
 
 
 def matrix(model: ModelLike, *, limit: float | None = None, ax: Axes | None = None) -> Axes:
     """The pair couplings as a matrix, white at zero. A note counts any terms of higher order, which it can't show.
+
+    Past 2,000 nodes, a pixel stands for a block of the matrix, and shows its strongest coupling.
 
     Args:
         limit: The size of coupling that gets the full colour, to put several pictures on one scale.
@@ -48,13 +53,18 @@ def matrix(model: ModelLike, *, limit: float | None = None, ax: Axes | None = No
     topology, coupling = model.topology, shared_coupling(model)
     graph, size = topology.hypergraph, topology.num_nodes
     pairs = np.flatnonzero(graph.orders == 2)
-    values = as_array(write_matrix(topology.with_graph(graph.select_terms(pairs)), coupling[pairs]))
+    step = 1 if size <= _MOST_SHOWN_WHOLE else math.ceil(size / _MOST_PIXELS)
+    values = _strongest_by_pixel(graph.select_terms(pairs), as_array(coupling)[pairs], step)
     if limit is not None and not limit > 0:
         raise ValueError(f"limit must be positive, got {limit!r}.")
     limit = limit or float(abs(values).max()) or 1.0
     ax = axes_or_new(ax, 6.4, 5.4)
     colours = LinearSegmentedColormap.from_list("signed", [NEGATIVE, "white", POSITIVE], N=255)
-    image = ax.imshow(values, colours, vmin=-limit, vmax=limit)
+    edge = len(values) * step - 0.5
+    image = ax.imshow(values, colours, vmin=-limit, vmax=limit, extent=(-0.5, edge, edge, -0.5))
+    if step > 1:
+        image.set_interpolation("nearest")
+        ax.set_ylabel(f"Each pixel is the strongest coupling of {step}×{step}")
     ax.figure.colorbar(image, ax.inset_axes((1.04, 0.1, 0.04, 0.8)), label="coupling")
     # A reader can count between numbers, but not between names.
     most = 12 if topology.nodes == tuple(range(size)) else size if size <= MOST_LABELS else 20
@@ -67,6 +77,15 @@ def matrix(model: ModelLike, *, limit: float | None = None, ax: Axes | None = No
     if len(pairs) < graph.num_terms:
         ax.set_xlabel(f"Terms of three or more nodes, not shown: {graph.num_terms - len(pairs)}")
     return ax
+
+
+def _strongest_by_pixel(pairs: Hypergraph, coupling: Array, step: int) -> Array:
+    side, (first, second) = math.ceil(pairs.num_nodes / step), pairs.members.reshape(-1, 2).T // step
+    highest, lowest = np.zeros((2, side, side))
+    for cells in ((first, second), (second, first)):
+        np.maximum.at(highest, cells, coupling)
+        np.minimum.at(lowest, cells, coupling)
+    return np.where(highest >= -lowest, highest, lowest)
 
 
 def lattice(spins: Data, shape: tuple[int, int] | None = None, *, columns: int = 10, ax: Axes | None = None) -> Axes:

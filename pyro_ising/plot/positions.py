@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -15,6 +16,7 @@ from pyro_ising.utils.arguments import preview
 
 # Matching all distances costs memory and time in the square of the nodes.
 _MOST_MATCHED_NODES = 500
+_MOST_IN_A_RING, _PIVOTS = 6, 50
 _MOST_CHECKED_CROSSINGS = 2_000_000
 
 
@@ -36,14 +38,10 @@ def find_positions(graph: Hypergraph, strength: Array) -> Array:
     import networkx as nx
     from scipy.sparse.csgraph import shortest_path
 
-    network: nx.Graph[int] = nx.empty_graph(graph.num_nodes)
-    for term in np.argsort(strength).tolist():
-        if strength[term]:
-            share = strength[term] / strength.max()
-            network.add_edges_from(combinations(graph.term(term), 2), weight=share, length=1 / (0.25 + share**0.5))
+    lengths = _lengths(graph, strength)
     if graph.num_nodes > _MOST_MATCHED_NODES:
-        return np.array(list(nx.spring_layout(network, seed=0).values()))
-    distances = shortest_path(nx.to_numpy_array(network, weight="length"), directed=False)
+        return _packed_components(lengths)
+    distances = shortest_path(lengths, directed=False)
     joined = np.isfinite(distances)
     distances[~joined] = 0.7 * distances[joined].max() + 1
     # Classical scaling gives a start from which lattices don't come out twisted.
@@ -51,8 +49,62 @@ def find_positions(graph: Hypergraph, strength: Array) -> Array:
     values, vectors = np.linalg.eigh(-(centred - centred.mean(1, keepdims=True)) / 2)
     start = np.random.default_rng(0).normal(0, 0.05, (graph.num_nodes, 2))
     start += (vectors * np.sqrt(values.clip(min=0)))[:, ::-1][:, :2]
-    lengths = {node: dict(enumerate(row)) for node, row in enumerate(distances)}
-    return np.array(list(nx.kamada_kawai_layout(network, lengths, dict(enumerate(start))).values()))
+    wanted = {node: dict(enumerate(row)) for node, row in enumerate(distances)}
+    return np.array(list(nx.kamada_kawai_layout(nx.empty_graph(len(start)), wanted, dict(enumerate(start))).values()))
+
+
+def _lengths(graph: Hypergraph, strength: Array) -> Any:
+    """A sparse triangle of the distance wanted between each two nodes of a term, by the strongest that joins them."""
+    from scipy.sparse import csr_array
+
+    parts = [
+        (*np.sort(members.numpy()[[*slots]], 0), terms.numpy())
+        for order, terms, members in graph.blocks()
+        for slots in combinations(range(order), 2)
+    ]
+    first, second, terms = np.concatenate([np.empty((3, 0), np.int64), *parts], 1)
+    falling = np.argsort(-strength[terms], kind="stable")[: np.count_nonzero(strength[terms])]
+    kept = falling[np.unique((first * graph.num_nodes + second)[falling], return_index=True)[1]]
+    lengths = 1 / (0.25 + np.sqrt(strength[terms[kept]] / strength.max(initial=0)))
+    return csr_array((lengths, (first[kept].astype(np.int32), second[kept].astype(np.int32))), (graph.num_nodes,) * 2)
+
+
+def _packed_components(lengths: Any) -> Array:
+    """Each component in a square whose area follows its nodes, in rows from the largest down."""
+    from scipy.sparse.csgraph import connected_components
+
+    labels = connected_components(lengths, directed=False)[1]
+    groups = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
+    points, rng = np.zeros((len(labels), 2)), np.random.default_rng(0)
+    left = top = height = 0.0
+    for nodes in sorted(groups, key=len, reverse=True):
+        side = math.sqrt(len(nodes))
+        if left + side > 1.3 * math.sqrt(len(labels)):
+            left, top, height = 0.0, top + height, 0.0
+        if len(nodes) > _MOST_IN_A_RING:
+            own = _scaled_to_pivots(lengths[nodes][:, nodes])
+            own = 0.9 * side * (own - (own.max(0) + own.min(0)) / 2) / np.ptp(own, axis=0).max()
+            own += rng.normal(0, 0.05, own.shape)  # or the leaves of one node would coincide
+        else:
+            angles = 2 * np.pi * np.arange(len(nodes)) / len(nodes)
+            own = 0.3 * side * np.stack([np.cos(angles), np.sin(angles)], 1) * (len(nodes) > 1)
+        points[nodes] = own + np.array([left + side / 2, -top - side / 2])
+        left, height = left + side, max(height, side)
+    return points
+
+
+def _scaled_to_pivots(lengths: Any) -> Array:
+    """Classical scaling of the distances to a few far-apart nodes (pivot MDS), which is linear in the graph's size."""
+    from scipy.sparse.csgraph import dijkstra
+
+    rows, nearest = [], np.full(lengths.shape[0], np.inf)
+    for _ in range(min(_PIVOTS, len(nearest))):
+        rows.append(dijkstra(lengths, directed=False, indices=[int(nearest.argmax())])[0])
+        nearest = np.minimum(nearest, rows[-1])
+    squares = np.stack(rows, 1) ** 2
+    squares -= squares.mean(0)
+    vectors, values, _ = np.linalg.svd(squares - squares.mean(1, keepdims=True), full_matrices=False)
+    return np.asarray(vectors[:, :2] * np.sqrt(values[:2]))
 
 
 def edge_curves(points: Array, pairs: Array) -> list[Array]:

@@ -38,7 +38,7 @@ def axes_or_new(ax: Axes | None, width: float = 6.0, height: float = 3.8) -> Axe
 
 
 def as_array(values: Tensor) -> Array:
-    return values.detach().double().cpu().numpy()
+    return values.detach().cpu().double().numpy()
 
 
 def colours_by_sign(values: Array) -> Array:

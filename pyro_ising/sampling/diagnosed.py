@@ -13,7 +13,7 @@ from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.diagnostics import MOST_BETWEEN_SHARE, diagnose_window
 from pyro_ising.sampling.ensemble import Ensemble, opposed_starts
 from pyro_ising.sampling.sampler import Outcome, Report
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 # A budget covers finding equilibrium and this many draws. Further draws cost in proportion.
 BUDGETED_DRAWS = 1024
@@ -78,7 +78,7 @@ def _draw(ensemble: Ensemble, sets: Tensor, count: int, thinning: int) -> Tensor
     """Branch the replicas to fill the lanes, and take a draw from each branch every `thinning` steps."""
     spins_per_branch = int(sets.sum()) * ensemble.spins[0, 0].numel()
     rounds = math.ceil(count / max(min(_BRANCHED_SPINS // spins_per_branch, BUDGETED_DRAWS), 1))
-    parents = torch.randperm(ensemble.spins.shape[1], generator=generator(), device=sets.device)
+    parents = random_tensor(torch.randperm, ensemble.spins.shape[1], device=sets.device)
     branches = ensemble.select(sets, parents[torch.arange(math.ceil(count / rounds)) % len(parents)])
     draws = []
     for _ in range(rounds):

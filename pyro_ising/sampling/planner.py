@@ -80,7 +80,7 @@ class Auto(Sampler):
             spins, reports[:] = self._draw_free(model, count)
             return spins
 
-        return model.on_free_nodes(count, draw_free).char(), reports
+        return model.for_doubles().on_free_nodes(count, draw_free).char().to(model.device), reports
 
     def budget(self, graph: Hypergraph, sets: int, count: int) -> Budget:
         chains = max(min(sets * count, BUDGETED_DRAWS), Ensemble.wanted_replicas)

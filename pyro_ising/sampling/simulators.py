@@ -17,7 +17,7 @@ from pyro_ising.sampling import glauber
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import MixingError, Sampler
 from pyro_ising.sampling.sum_range import SumRange, within
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 _MOST_SWEEPS = 10_000
 
@@ -92,7 +92,7 @@ class GibbsSimulator(Simulator):
         classes = [colours == each for each in colours.unique()]
         classes = classes if given is None else [chosen & given.isnan()[:, None] for chosen in classes]
         for _ in range(sweeps):
-            noise = torch.rand(values.shape[-3:], generator=generator(), dtype=values.dtype, device=model.device)
+            noise = random_tensor(torch.rand, values.shape[-3:], dtype=values.dtype, device=model.device)
             for chosen in classes:
                 fields = local_fields(model.graph, model.coupling[:, None], model.field[:, None], values)
                 values = self.family.draw(fields, noise).where(chosen, values)

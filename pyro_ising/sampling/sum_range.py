@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.sampler import MixingError, Report, Sampler
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 MAX_ENUMERATED_NODES = 20
 
@@ -91,7 +91,7 @@ class WithinRange(Sampler):
             sums, tilt = (drawn > 0).sum(-1), tilts[short]
             is_low, is_high = sums < least[short], sums > most[short]
             chance = (-2 * tilt * (sums - least[short].where(tilt > 0, most[short]))).exp()
-            noise = torch.rand(sums.shape, generator=generator(), device=device)
+            noise = random_tensor(torch.rand, sums.shape, dtype=torch.float32, device=device)
             is_kept = ~(is_low | is_high) & (noise < chance)
             places = found[short, None] + is_kept.cumsum(-1) - 1
             owners, tries = (is_kept & (places < count)).nonzero().T

@@ -13,7 +13,7 @@ from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling import glauber, kernels
 from pyro_ising.sampling.ensemble import Ensemble
 from pyro_ising.sampling.ladder import even_ladder, respace, thermodynamic_lengths
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 _SWEEPS_PER_STEP = 4
 _GAP_LENGTH = 0.8  # about 57% of swaps are accepted
@@ -75,7 +75,7 @@ class Tempering(Ensemble):
         sources = torch.arange(interaction.numel(), device=interaction.device).view(interaction.shape)
         gaps = self.ladder.diff()[:, None]
         shape = interaction[..., 1:].shape
-        log_uniform = torch.rand(shape, generator=generator(), dtype=torch.float32, device=gaps.device).log_()
+        log_uniform = random_tensor(torch.rand, shape, dtype=torch.float32, device=gaps.device).log_()
         for parity in (0, 1):
             hot, cold = sources[..., parity:-1:2], sources[..., parity + 1 :: 2]
             log_ratio = gaps[..., parity::2] * (interaction.take(hot) - interaction.take(cold))
@@ -124,5 +124,5 @@ def flip_globally(model: Parameters, spins: Tensor) -> Tensor:
     if not (model.graph.is_pairwise and spins.is_cpu) or model.field.isinf().any():
         log_ratio = log_ratio + kernels.interaction(model, flipped) - kernels.interaction(model, spins)
     # The heat-bath rule: Metropolis would flip a symmetric model back and forth for ever.
-    uniform = torch.rand(log_ratio.shape, generator=generator(), dtype=log_ratio.dtype, device=log_ratio.device)
+    uniform = random_tensor(torch.rand, log_ratio.shape, dtype=log_ratio.dtype, device=log_ratio.device)
     return torch.where((uniform < log_ratio.sigmoid())[..., None], flipped, spins)

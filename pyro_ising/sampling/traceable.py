@@ -19,6 +19,8 @@ from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.glauber import Glauber
 from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.utils.modes import plain_modes
+from pyro_ising.utils.seeding import private_seed
 
 
 def under_transform() -> bool:
@@ -55,8 +57,7 @@ def _draw(
         raise ValueError("Can't sample: coupling must be finite, and field must not be NaN.")
     graph = _graph(field.shape[1], offsets.numpy().tobytes(), members.numpy().tobytes())
     sampler = Glauber(sweeps) if sweeps else Auto(effort, exact, tolerance)
-    with torch.random.fork_rng():
-        torch.manual_seed(int(seed))
+    with plain_modes(), private_seed(int(seed)):
         spins, _ = sampler.draw(Parameters(graph, coupling, field), count)
         return spins.contiguous()
 

@@ -45,6 +45,7 @@ from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Report
 from pyro_ising.selection.path import Path, Step
 from pyro_ising.utils import archive
+from pyro_ising.utils.modes import plain_modes
 
 
 def load(path: archive.FilePath) -> Any:
@@ -61,7 +62,7 @@ def load(path: archive.FilePath) -> Any:
         ...     load(pathlib.Path(folder, "network.ising")).summary().equals(fitted.summary())
         True
     """
-    with torch.inference_mode(False):
+    with plain_modes():
         return archive.read(path)
 
 

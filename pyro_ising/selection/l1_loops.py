@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pyro_ising.graphs.hypergraph import Indices
 from pyro_ising.selection.logistic_loops import Doubles, NodeRegressions, add_feature, dot_feature, loss_of, vectorised
-from pyro_ising.utils.compiling import on_disk
+from pyro_ising.utils.disk_cache import on_disk
 
 _MOST_STEPS = 200
 # Wider blocks start from the features' plain moments, and are only formed if those converge slowly.

@@ -47,11 +47,11 @@ class Path(Displayed):
 
     @property
     def num_terms(self) -> Tensor:
-        return torch.tensor([len(step.terms) for step in self.steps])
+        return torch.tensor([len(step.terms) for step in self.steps], device="cpu")
 
     @property
     def log_pseudolikelihood(self) -> Tensor:
-        return torch.tensor([step.log_pseudolikelihood for step in self.steps], dtype=torch.float64)
+        return torch.tensor([step.log_pseudolikelihood for step in self.steps], dtype=torch.float64, device="cpu")
 
     @property
     def tilted(self) -> Tensor:

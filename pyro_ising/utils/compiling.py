@@ -1,22 +1,15 @@
-"""How loops are compiled, and kept on disk between processes."""
+"""How loops are compiled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from numba import njit
 
-Compiled = TypeVar("Compiled")
+from pyro_ising.utils.disk_cache import on_disk
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def on_disk(compiled: Compiled) -> Compiled:
-    """numba's `cache=True`, which would make the import fail where no folder is writable, as in many containers."""
-    with suppress(RuntimeError, AttributeError):  # the second under NUMBA_DISABLE_JIT
-        cast(Any, compiled).enable_caching()
-    return compiled
 
 
 def compiler(**options: Any) -> Callable[[Function], Function]:

@@ -29,9 +29,13 @@ class Displayed(Saveable):
         """The text above the table. A result whose `repr` already lists its values gives less."""
         return repr(self)
 
+    def _shown(self) -> pd.DataFrame:
+        """The table. A result whose summary takes long to work out gives less."""
+        return self.summary()
+
     def _repr_html_(self) -> str:
         heading = escape(self._heading()).replace("\n", "<br>")
-        table = self.summary().to_html(
+        table = self._shown().to_html(
             max_rows=_MAX_ROWS, max_cols=_MAX_COLUMNS, float_format="{:.4g}".format, na_rep="", border=0, escape=True
         )
         # The classes stop MathJax 2 and 3 from reading a label's dollar signs as a formula.

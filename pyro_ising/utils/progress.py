@@ -12,6 +12,6 @@ T = TypeVar("T")
 _QUIET_SECONDS = 3.0
 
 
-def progress(steps: Iterable[T], description: str) -> Iterable[T]:
+def progress(steps: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """Setting the environment variable `TQDM_DISABLE=1` turns the bars off."""
-    return tqdm(steps, description, delay=_QUIET_SECONDS, leave=False)
+    return tqdm(steps, description, total, delay=_QUIET_SECONDS, leave=False)

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.jit import is_tracing
 from torch.masked import MaskedTensor
 
+from pyro_ising.utils.devices import device_for_doubles
+
 Values: TypeAlias = "Tensor | float | Sequence[Any] | NDArray[Any]"
 
 
@@ -77,12 +79,14 @@ def as_real_tensors(**values: Values) -> list[Tensor]:
         if device is None or device.type == "cpu":
             device = tensor.device
     dtype = dtype or torch.get_default_dtype()
+    if dtype == torch.float64 and device is not None and device_for_doubles(device) != device:
+        dtype = torch.float32
     return [_to_tensor(tensors.get(name, value), dtype, device) for name, value in values.items()]
 
 
 def _to_tensor(value: Values, dtype: torch.dtype, device: torch.device | None) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(dtype=dtype, device=device)
+        return value.to(dtype).to(device)
     if isinstance(value, list | tuple):
         # Stacking keeps the gradients of a list of tensors, which torch.tensor would cut.
         if any(isinstance(item, Tensor | np.ndarray | list | tuple) for item in value):
@@ -111,6 +115,8 @@ def with_batch_axes(tensor: Tensor, count: int) -> Tensor:
 
 def require_width(name: str, spins: object, num_nodes: int) -> None:
     if not isinstance(spins, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(spins).__name__}. Convert it with as_spins.")
+        raise TypeError(
+            f"{name} must be a tensor, got {type(spins).__name__}. Convert it with as_spins({name}, topology)."
+        )
     if shape_of(spins)[-1:] != (num_nodes,):
         raise ValueError(f"{name} has shape {tuple(shape_of(spins))}, but its last axis must be the {num_nodes} nodes.")

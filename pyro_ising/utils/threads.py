@@ -5,15 +5,19 @@ numba's own thread pools hang a process that forks afterwards, as Pyro's multi-c
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 import torch
 
 # Below this many nanoseconds of work per thread, waking the thread costs more than it saves.
 _LEAST_SHARE = 100_000
+# Python hears Ctrl-C only between compiled calls.
+_LONGEST_SHARE = 50_000_000
 _IMPORTING_PROCESS = os.getpid()
 
 
@@ -21,11 +25,31 @@ def run_in_shares(task: Callable[[slice], None], count: int, nanoseconds: float)
     """Call `task` on slices that cover `range(count)`, on up to `torch.get_num_threads()` threads."""
     protect_forked_children()
     threads = max(1, min(torch.get_num_threads(), count, int(nanoseconds / _LEAST_SHARE)))
-    shares = [slice(count * share // threads, count * (share + 1) // threads) for share in range(threads)]
-    helpers = [_pool(os.getpid(), torch.get_num_threads()).submit(task, share) for share in shares[1:]]
-    task(shares[0])
+    pieces = max(1, min(count, threads * math.ceil(nanoseconds / threads / _LONGEST_SHARE)))
+    shares = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
+
+    def take_shares() -> None:
+        try:
+            while share := _next_of(shares):
+                task(share)
+        finally:
+            shares.clear()  # so that the other threads stop too
+
+    helpers = []
+    # Once the main thread has ended, pools take no more work.
+    with suppress(RuntimeError):
+        for _ in range(threads - 1):
+            helpers.append(_pool(os.getpid(), torch.get_num_threads()).submit(take_shares))
+    take_shares()
     for helper in helpers:
-        helper.result()
+        if not helper.cancel():
+            helper.result()
+
+
+def _next_of(shares: list[slice]) -> slice | None:
+    with suppress(IndexError):
+        return shares.pop()
+    return None
 
 
 @cache

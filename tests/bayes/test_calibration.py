@@ -75,6 +75,7 @@ def test_a_positive_shared_coupling_and_regressed_fields_with_masked_and_scaled_
     assert_close(spread, laplace(model, data, "exact")[1], atol=0, rtol=2 * WIDTH_TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_single_network_gets_its_estimates_sampling_spread():
     lattice = Topology.grid(40, 40)
 
@@ -110,6 +111,7 @@ def test_nuts_with_jit_runs_and_predictions_are_unadjusted(data):
     assert_close(sites["spins"]["fn"].coupling[0], sites["coupling"]["value"])
 
 
+@pytest.mark.slow
 def test_it_stays_sound_with_more_parameters_than_rows_and_under_separation():
     topology, data = Topology.complete(12), torch.randn(8, 12).sign()
     data[:, 1], data[:, 2] = data[:, 0], 1

@@ -88,6 +88,7 @@ def exact_moments(topology, data):
     return weights @ grid, (weights @ (grid - weights @ grid) ** 2).sqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("topology", "kernel", "count"),
     [
@@ -182,6 +183,7 @@ def test_chains_in_turn_calibrate_once_and_other_data_anew(monkeypatch):
     assert_close(potential_at(kernel.potential_fn), potential_at(potential_of(model, data)))
 
 
+@pytest.mark.slow
 def test_missing_cells_are_summed_out_or_imputed():
     data = draws(SMALL, 50).where(torch.rand(50, 5) > 0.2, torch.nan)
     agrees = (data.nan_to_num()[:, None] * reference.states(5) >= 0).all(-1).double()
@@ -328,6 +330,7 @@ def test_an_estimate_whose_draws_are_unlike_the_data_gives_way_to_the_exact_like
     assert potential_at(default) != potential_at(raw)
 
 
+@pytest.mark.slow
 def test_beyond_exact_reach_it_is_refused_unless_chance_explains_it():
     pairs = Topology.complete(30)
 

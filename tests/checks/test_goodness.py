@@ -29,6 +29,7 @@ def assert_calibrated(tests):
     assert_rate(sum(test.p_value <= 0.2 for test in tests), len(tests), 0.2)
 
 
+@pytest.mark.slow
 def test_a_single_network_is_calibrated_where_the_plug_in_test_is_not():
     statistic = neighbor_correlation(LATTICE, 2, center="fitted")
     fits = [(x, fit(x, LATTICE, tied=True)) for x in Ising(LATTICE, 0.2, 0.1).sample((200,))]
@@ -37,6 +38,7 @@ def test_a_single_network_is_calibrated_where_the_plug_in_test_is_not():
         assert_calibrated([goodness_of_fit(*pair, statistic, replicates=299, method="plug_in") for pair in fits])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
 def test_a_small_network_whose_fits_often_land_in_the_ordered_phase_keeps_its_level():
     club = Topology.from_networkx(nx.karate_club_graph())
@@ -46,6 +48,7 @@ def test_a_small_network_whose_fits_often_land_in_the_ordered_phase_keeps_its_le
     assert_rate(sum(test.p_value <= 0.05 for test in tests), 150, 0.05)
 
 
+@pytest.mark.slow
 def test_a_table_with_many_parameters_is_calibrated():
     truth = Ising(Topology.complete(6), 0.1 + 0.1 * torch.randn(15), 0.3)
     statistic = Multilinear(Topology.complete(6, order=3))
@@ -125,6 +128,7 @@ def test_a_bad_statistic_is_named(statistic, message):
         goodness_of_fit(torch.ones(256), Ising(LATTICE, 0.1), statistic)
 
 
+@pytest.mark.slow
 def test_a_second_phase_that_the_rows_never_visit_does_not_disturb_the_test():
     # The upper phase holds nearly all the weight, and the rows are from the lower, as a metastable system's are.
     lower_phase, tests = curie_weiss_log_weights(60, 1.9, 0.1)[:24].softmax(0), []
@@ -160,6 +164,7 @@ def test_labels_and_coding_follow_the_values_into_a_test():
     assert test.names[:3] == ("means[a]", "means[b]", "means[c]")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some spins are perfectly predictable")
 def test_many_parameters_are_calibrated_within_the_datas_phase():
     # Rows near the barrier are common here, so replicates that weren't kept well clear of it would pile up there.

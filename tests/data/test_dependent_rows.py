@@ -54,6 +54,7 @@ def column(result, name):
 KINDS = pytest.mark.parametrize("kind", ["series", "clusters", "survey"])
 
 
+@pytest.mark.slow
 @KINDS
 def test_standard_errors_are_the_estimates_spread_and_selection_keeps_few_false_edges(kind):
     tables = tables_of(kind, 20)
@@ -153,6 +154,7 @@ def test_patterns_sorted_within_a_group_that_the_table_lacks_are_no_series():
     assert fit(counts[list(range(6))], weights=counts["count"]).design_effect == 1
 
 
+@pytest.mark.slow
 def test_a_series_stored_as_runs_with_counts_has_the_whole_series_errors():
     (table,) = collected.series(TRUTH, 1, 3000)
     runs, lengths = table.unique_consecutive(dim=0, return_counts=True)
@@ -229,6 +231,7 @@ def test_weights_that_could_be_either_kind_are_refused():
     assert fit(states(6).repeat(2, 1), covariates=groups, weights=(1e4 * law(TRUTH)).round().repeat(2)).converged
 
 
+@pytest.mark.slow
 def test_work_on_counts_follows_the_distinct_rows():
     table, counts = states(6), (1e11 * law(TRUTH)).round()
     fitted = fit(table, weights=counts)

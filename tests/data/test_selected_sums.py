@@ -66,6 +66,7 @@ def test_the_whole_selected_population_gives_the_truth(method, limits):
     assert ((column(fitted, "estimate") - THETA).abs() < allowed).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holes", [0.0, 0.1])
 def test_errors_are_right_and_selection_finds_no_negative_edges(holes):
     tables = [collected.cut(TRUTH, 2000, 4) for _ in range(10)]

@@ -105,6 +105,7 @@ def test_nuts_finds_the_raw_posterior_if_it_is_named(data, jit):
     assert abs(draws.std() - spread) < 4 * error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_several_chains_after_a_threaded_sample_share_one_calibration(context):
     script = Path(__file__).with_name("multichain.py")

@@ -133,6 +133,7 @@ def test_listed_completions_have_their_exact_odds_in_any_family():
     assert_close(weights[completed.spins[0, :, 0] == 2], 10**6 * expected)
 
 
+@pytest.mark.slow
 def test_higher_orders_are_unbiased_and_covered_when_few_rows_are_complete():
     truth = frustrated(5, counts={2: 5, 3: 2})
     fitted = fit(holed(exact_draws(truth, 25, 1000), 0.3), truth.topology)

@@ -174,6 +174,7 @@ def test_a_private_seed_leaves_other_threads_alone():
     assert not torch.equal(*draws)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pyro_ising.FitWarning")
 def test_each_kind_of_vote_keeps_its_share():
     votes, party = two_parties()
@@ -293,6 +294,7 @@ def test_a_model_too_large_to_sample_for_is_kept_and_flagged(failing, beyond_exa
         assert fit(failing).method == "pseudo"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [priors.Normal(), priors.SpikeAndSlab()], ids=["normal", "spike and slab"])
 def test_a_failing_posterior_is_on_the_true_likelihood(prior, failing, monkeypatch):
     exact = posterior(failing, prior=prior, method="exact")
@@ -393,6 +395,7 @@ def test_log_likelihood_beyond_exact_reach_is_within_its_error():
     assert_close(fitted.log_likelihood(networks, stderr=0.05).double(), expected, atol=4 * 0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_real_tables_draw_their_own_activity(data_folder):
     symptoms = pd.read_csv(data_folder / "adhd" / "ADHD.csv").drop(columns="group")
     for estimator in (fit, decimate):

@@ -100,6 +100,7 @@ def test_decimation_and_the_search_find_the_terms():
     assert find_interactions(rows, decimate(rows, family=FAMILY)).topology.terms == MIXED.terms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parametric", [False, True])
 def test_the_bootstraps_spread_is_the_standard_error(parametric):
     rows = draws(MIXED, 600)
@@ -118,6 +119,7 @@ def test_a_bootstrap_of_decimation_and_a_comparison_rerun_the_family():
     assert outcome.difference.abs().argmax() == 0
 
 
+@pytest.mark.slow
 def test_missing_cells_leave_the_fit_unbiased_and_its_errors_right():
     tables = draws(MIXED, 12, 300)
     # Missing at random: more often where the first column is high.

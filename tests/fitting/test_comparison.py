@@ -11,7 +11,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from pyro_ising import Comparison, Ising, Topology, compare, fit, lasso, load
-from pyro_ising.fitting.null_tables import null_tables
+from pyro_ising.fitting.null_tables import NullTables
 from pyro_ising.fitting.shared_couplings import fit_shared
 from tests import collected
 from tests.groups import chain, holed, measured_twice, with_prevalence
@@ -41,7 +41,7 @@ def simulated_differences(test):
 def tables_under_the_null(groups, count, **options):
     fits = [fit(group, **options) for group in groups]
     models = fit_shared([each.data for each in fits], fits[0].design, fits[0].recipe)
-    return next(null_tables(models, None, count))
+    return NullTables(models, None).draw(count)
 
 
 @pytest.mark.parametrize("estimator", [fit, lasso])
@@ -118,6 +118,7 @@ def test_clusters_are_rejected_at_the_stated_level():
     assert_level([compare(one, two, fit, 19, clusters=(own, other)) for (one, own), (two, other) in draws])
 
 
+@pytest.mark.slow
 def test_series_are_rejected_at_the_stated_level():
     assert_level([compare(*each.chunk(2), fit, 19) for each in collected.series(COMMON, 30, 2000)])
 

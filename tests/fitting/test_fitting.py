@@ -44,6 +44,7 @@ def test_pseudo_matches_an_independent_optimiser(field, counts):
     assert_close(joined(fitted.model.coupling, fitted.model.field), maximum_of(score, terms + 6), **TIGHT)
 
 
+@pytest.mark.slow
 def test_tied_has_a_coupling_for_each_order_and_takes_node_covariates():
     topology = reference.random_topology(40, {2: 60, 3: 30})
     triple = torch.tensor([len(term) == 3 for term in topology.terms]).long()

@@ -26,6 +26,7 @@ def test_a_coupling_that_few_rows_show_has_about_the_exact_likelihoods_error():
     assert fit(table).coupling_se[0] > 0.7 * fit(table, method="exact").coupling_se[0]
 
 
+@pytest.mark.slow
 def test_simulated_differences_spread_as_the_standard_errors_say():
     tables = [mostly_skipped(0.9, 1500) for _ in range(2)]
     test = compare(*tables, partial(fit, method="pseudo"), 25)

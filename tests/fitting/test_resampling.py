@@ -73,6 +73,7 @@ def test_every_simulation_of_a_rare_item_is_fitted_and_counted(rare, estimator):
     assert test.coupling.isfinite().all()
 
 
+@pytest.mark.slow
 def test_random_splits_are_rejected_at_the_stated_level():
     tests = [compare(*exact_draws(Ising(CHAIN, 0.2), 500).split([200, 300]), permutations=19) for _ in range(60)]
     for p_value in (

@@ -8,6 +8,9 @@ import torch
 
 from pyro_ising import Topology
 from pyro_ising.graphs.colouring import colour
+from pyro_ising.graphs.hypergraph import Hypergraph
+from pyro_ising.graphs.parameters import Parameters
+from pyro_ising.sampling import kernels
 from tests.reference import random_topology
 
 
@@ -91,3 +94,12 @@ def test_no_term_holds_a_colour_twice(n):
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_indices_of_any_width_reach_the_kernels_whole():
+    """NumPy 1 on Windows counted in 32 bits, and what it saved still does."""
+    ring = Topology.grid(1, 6, periodic=True).hypergraph
+    narrow = Hypergraph(6, ring.offsets.astype(np.int32), ring.members.astype(np.int32))
+    model = Parameters(narrow, torch.full((1, 6), 0.5), torch.zeros(1, 6))
+    assert kernels.interaction(model, torch.ones(1, 1, 6, dtype=torch.int8)) == 3
+    assert narrow.members.dtype == narrow.offsets.dtype == narrow.tensors[1].numpy().dtype == np.int64

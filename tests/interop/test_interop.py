@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyro_ising import Ising, Topology, fit, interop
+from pyro_ising import Ising, Topology, as_spins, bootstrap, compare, fit, interop
 from tests import reference
 
 LABELS = ["z", 3, ("a", 1), "alone", 0, "b"]
@@ -186,3 +186,31 @@ TRIPLE = Ising(Topology(3, [(0, 1), (0, 1, 2)]), 1.0)
 def test_what_cant_be_converted_exactly_is_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def unsorted_model_and_samples(vartype="SPIN"):
+    topology = Topology(["z", "a", "m"], [("z", "a"), ("a", "m")])
+    ising = Ising(topology, torch.tensor([0.8, -0.3]).double(), [0.1, 0.5, -0.4])
+    rows = ising.sample((3000,)).char().numpy()
+    rows = rows if vartype == "SPIN" else (rows + 1) // 2
+    return ising, dimod.SampleSet.from_samples_bqm((rows, topology.nodes), interop.to_dimod(ising, vartype))
+
+
+@pytest.mark.parametrize("vartype", ["SPIN", "BINARY"])
+def test_a_sample_set_is_read_by_its_labels(vartype):
+    ising, samples = unsorted_model_and_samples(vartype)
+    assert list(samples.variables) != list(ising.topology.nodes)
+    for spins in (samples, as_spins(samples, ising.topology)):
+        assert_close(-ising.log_weight(spins), torch.tensor(samples.record.energy.tolist(), dtype=torch.float64))
+    assert_close(ising.log_prob(samples), ising.log_prob(ising.chain(start=samples).state))
+    assert_close(ising.sample(given=samples), ising.chain(start=samples).state)
+
+
+def test_an_aggregated_sample_set_counts_its_occurrences():
+    ising, samples = unsorted_model_and_samples()
+    merged = samples.aggregate()
+    fitted = fit(merged, ising.topology)
+    assert len(merged) == 8
+    assert_close(fitted.coupling_se, fit(samples, ising.topology).coupling_se)
+    assert_close(bootstrap(merged, fitted, 400).coupling.std(0), fitted.coupling_se, rtol=0.15, atol=0)
+    assert "3000 observations and 3000 observations" in repr(compare(merged, merged, permutations=9))

@@ -210,6 +210,7 @@ def test_a_state_that_doesnt_fit_is_refused_before_anything_changes():
         IsingModule.from_state_dict(torch.nn.Sequential(layer).state_dict())
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

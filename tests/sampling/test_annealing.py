@@ -17,6 +17,7 @@ def test_errors_are_as_large_as_stated():
     assert_mean(z**2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coupling", [0.3, 0.6])
 def test_the_torus_has_its_exact_log_partition(coupling):
     value, stderr = models.ferromagnet(32, 32, coupling).log_partition()

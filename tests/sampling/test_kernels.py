@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from pyro_ising import Ising, Topology
 from pyro_ising.graphs.parameters import Parameters
-from pyro_ising.sampling.kernels import noise, numba_kernel, torch_kernel
+from pyro_ising.sampling.kernels import noise, numba_kernel, torch_kernel, triton_trials
 from pyro_ising.sampling.kernels.layout import order_of
 from pyro_ising.sampling.kernels.numba_chains import slices_of
 from pyro_ising.sampling.kernels.numba_dense import is_dense
@@ -252,3 +252,65 @@ print(hashlib.sha256(torch.stack(draws).numpy().tobytes()).hexdigest())
         for threads in "13"
     }
     assert len(outputs) == 1
+
+
+@pytest.fixture
+def tried(triton, monkeypatch):
+    """The Triton kernel behind its trials, none of which has been made."""
+    monkeypatch.setattr(triton_trials, "_passes", {})
+    return OnDevice(triton_trials, triton.device)
+
+
+def arguments_on(topology, bounding=False, coupling=0.3):
+    model = flat(Ising(topology, coupling, 0.1))
+    spins = torch.ones(model.num_sets, 5, topology.num_nodes, dtype=torch.int8)
+    return model, spins, noise.draw_seeds(spins.shape[:2], CPU), SWEEPS, None, bounding
+
+
+@pytest.mark.slow
+def test_each_variant_is_tried_once_on_no_stream_of_the_users(tried, triton, monkeypatch):
+    calls, sweep = [], triton.kernel.sweep
+    monkeypatch.setattr(
+        triton.kernel, "sweep", lambda model, *rest: calls.append(model.num_nodes) or sweep(model, *rest)
+    )
+    ring, triplets = Topology.grid(1, 20), Topology.complete(4, order=3)
+    cases = [arguments_on(ring), arguments_on(Topology.complete(6), True), arguments_on(triplets, True, [[0.1], [0.3]])]
+    before = torch.get_rng_state()
+    for arguments in 2 * cases:
+        assert torch.equal(tried.sweep(*arguments), torch_kernel.sweep(*arguments))
+    assert calls == [75, 20, 75, 6, 75, 4, 20, 6, 4]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def without_a_compiler(*_):
+    raise RuntimeError("Failed to find C compiler")
+
+
+def wrong_in_the_last_spin(*arguments):
+    spins = torch_kernel.sweep(*arguments[:6])
+    spins[-1, -1, -1] *= -1
+    return spins
+
+
+def failing_after_its_trial(*arguments):
+    return torch_kernel.sweep(*arguments[:6]) if arguments[0].num_nodes == 75 else without_a_compiler()
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "cause"),
+    [
+        ("sweep", without_a_compiler, "Failed to find"),
+        ("sweep", wrong_in_the_last_spin, "disagreed .* on 1 spins"),
+        ("sweep", failing_after_its_trial, "Failed to find"),
+        ("count_processors", without_a_compiler, "Failed to find"),
+    ],
+)
+def test_the_torch_kernel_stands_in_for_a_faulty_triton_with_one_warning(
+    tried, triton, monkeypatch, name, fault, cause
+):
+    monkeypatch.setattr(triton.kernel, name, fault)
+    arguments = arguments_on(Topology.grid(1, 20))
+    with pytest.warns(RuntimeWarning, match=cause):
+        first = tried.sweep(*arguments)
+    assert torch.equal(first, torch_kernel.sweep(*arguments))
+    assert torch.equal(first, tried.sweep(*arguments))

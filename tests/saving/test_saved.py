@@ -67,6 +67,7 @@ def test_version_2_with_covariates_weights_and_missing_cells(wide):
     assert (wide["unread"].coupling_se > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["version_1", "version_2_wide"])
 def test_a_pickle_opens_before_the_package_is_imported_and_pickles_again_under_todays_names(name):
     script = """

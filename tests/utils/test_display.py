@@ -1,3 +1,4 @@
+import copy
 import pickle
 from dataclasses import dataclass
 
@@ -5,7 +6,18 @@ import pandas as pd
 import pytest
 import torch
 
-from pyro_ising import GoodnessOfFit, Ising, Topology, decimate, goodness_of_fit, lasso, posterior_predictive, recovery
+from pyro_ising import (
+    GoodnessOfFit,
+    Ising,
+    Topology,
+    decimate,
+    fit,
+    goodness_of_fit,
+    lasso,
+    posterior_predictive,
+    recovery,
+)
+from pyro_ising.data.simulation import Simulation
 from pyro_ising.utils.display import Displayed
 
 HOSTILE = "<script>alert(1)</script>"
@@ -89,3 +101,28 @@ def test_paths_recoveries_and_draws_have_tables():
     wrong = recovery(Ising(Topology(truth.topology.nodes, [("b", "c")]), 0.5), truth)
     assert wrong.summary().to_numpy().tolist() == [[("b", "c"), "false"], [(HOSTILE, "b"), "missed"]]
     assert "<script>" not in wrong._repr_html_()
+
+
+def test_showing_a_tied_fit_simulates_nothing(monkeypatch):
+    lattice = Topology.grid(10, 10)
+    fitted = fit(Ising(lattice, 0.2).sample(), lattice, tied=True)
+    with monkeypatch.context() as patch:
+        patch.delattr(Simulation, "batches")
+        assert "<th>se</th>" not in fitted._repr_html_()
+        assert f"{fitted.model.coupling[0]:.4g}" in fitted._repr_html_()
+    fitted.summary()
+    assert "<th>se</th>" in fitted._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tied": True}, {"method": "tap"}, {"method": "sampled"}, {"serial": True}], ids=str
+)
+def test_reading_a_fit_leaves_the_random_stream_alone_and_repeats(options, tmp_path):
+    data = Ising(Topology.grid(1, 4), 0.2).sample((45,))
+    data[0, 0] = torch.nan if "method" not in options else 1
+    first = fit(data, **options)
+    second, before = copy.deepcopy(first), torch.get_rng_state()
+    first._repr_html_(), repr(first), first.summary(), first.save(tmp_path / "fit")
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.manual_seed(1)
+    assert second.summary().equals(first.summary())

@@ -5,6 +5,7 @@ Spins are int8 of shape `(sets, chains, nodes)`, and parameters are float32 with
 
 from __future__ import annotations
 
+import time
 from functools import cache
 from importlib.util import find_spec
 from typing import Protocol
@@ -13,7 +14,10 @@ import torch
 from torch import Tensor
 
 from pyro_ising.graphs.parameters import Parameters
-from pyro_ising.sampling.kernels import numba_kernel, torch_kernel
+from pyro_ising.sampling.kernels import noise, numba_kernel, torch_kernel, triton_trials
+
+_LEAST_STRETCH = 8  # sweeps, which repay laying the spins out anew
+_FIRST_STRETCH_NANOSECONDS, _STRETCH_SECONDS = 5e7, 0.25
 
 
 class Kernel(Protocol):
@@ -43,9 +47,7 @@ def kernel_for(spins: Tensor) -> Kernel:
     if spins.is_cpu:
         return numba_kernel
     if spins.is_cuda and _triton_serves(spins.device):
-        from pyro_ising.sampling.kernels import triton_kernel
-
-        return triton_kernel
+        return triton_trials
     return torch_kernel
 
 
@@ -65,7 +67,18 @@ def sweep(
     scale: Tensor | None = None,
     bounding: bool = False,
 ) -> Tensor:
-    return kernel_for(spins).sweep(model, spins, seeds, sweeps, scale, bounding)
+    """A long run goes in stretches, between which Python can hear Ctrl-C. A chain's path doesn't depend on them."""
+    kernel, stretch = kernel_for(spins), sweeps
+    if sweeps > _LEAST_STRETCH:
+        nanoseconds = numba_kernel.sweep_nanoseconds(model.graph, *seeds.shape)
+        stretch = max(int(_FIRST_STRETCH_NANOSECONDS / nanoseconds), _LEAST_STRETCH)
+    while sweeps > stretch:
+        started = time.perf_counter()
+        spins = kernel.sweep(model, spins, seeds, stretch, scale, bounding)
+        spins[0, 0, 0].item()  # waits for a device
+        seeds, sweeps = noise.advance(seeds, model.num_nodes, stretch), sweeps - stretch
+        stretch = max(int(stretch * _STRETCH_SECONDS / (time.perf_counter() - started)), _LEAST_STRETCH)
+    return kernel.sweep(model, spins, seeds, sweeps, scale, bounding)
 
 
 def interaction(model: Parameters, spins: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pyro_ising.utils.seeding import generator
+from pyro_ising.utils.seeding import random_tensor
 
 GAMMA = 0x9E3779B97F4A7C15
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
@@ -24,7 +24,7 @@ LARGEST = 2**31 - 1
 
 def draw_seeds(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """64 bits each from torch's generator, which is the library's only source of randomness."""
-    return torch.randint(-(2**63), 2**63 - 1, shape, generator=generator(), device=device)
+    return random_tensor(torch.randint, -(2**63), 2**63 - 1, shape, device=device)
 
 
 def advance(seeds: Tensor, num_nodes: int, sweeps: int) -> Tensor:

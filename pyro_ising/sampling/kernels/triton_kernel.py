@@ -5,6 +5,7 @@ Nothing here reads a tensor's values, so a call never waits for the device.
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -51,20 +52,39 @@ class _Graph(NamedTuple):
     partners: Tensor
 
 
-def sweep(model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: Tensor | None, bounding: bool) -> Tensor:
-    graph = model.graph
-    is_dense = graph.is_pairwise and graph.num_nodes**2 <= _MOST_ENTRIES_PER_TERM * graph.num_terms
-    route = _sweep_dense if is_dense and len(model.coupling) == 1 else _sweep_sparse
+class Schedule(NamedTuple):
+    tile: Tile
+    shares: int  # how many programs share a block of chains
+
+
+def sweep(
+    model: Parameters,
+    spins: Tensor,
+    seeds: Tensor,
+    sweeps: int,
+    scale: Tensor | None,
+    bounding: bool,
+    chosen: Schedule | None = None,
+) -> Tensor:
+    tile, shares = chosen or schedule_for(model, seeds)
+    route = _sweep_dense if tile == DENSE_TILE else partial(_sweep_sparse, tile, shares)
     scale = model.field.new_ones(seeds.shape) if scale is None else scale
     # Triton launches on the current device, whatever its arguments' is.
     with torch.cuda.device_of(spins):
         return route(model, spins, seeds, sweeps, scale, bounding).reshape(spins.shape).contiguous()
 
 
+def schedule_for(model: Parameters, seeds: Tensor) -> Schedule:
+    graph = model.graph
+    is_dense = graph.is_pairwise and graph.num_nodes**2 <= _MOST_ENTRIES_PER_TERM * graph.num_terms
+    if is_dense and len(model.coupling) == 1:
+        return Schedule(DENSE_TILE, 1)
+    return Schedule(*schedule(graph, seeds.numel(), count_processors(seeds.device)))
+
+
 def _sweep_sparse(
-    model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: Tensor, bounding: bool
+    tile: Tile, shares: int, model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: Tensor, bounding: bool
 ) -> Tensor:
-    tile, shares = schedule(model.graph, seeds.numel(), count_processors(spins.device))
     state, graph = _to_blocks(spins, tile), _on_device(model.graph, spins.device)
     arguments = *_chain_arguments(state, seeds, scale), *_table(model.field), *_table(model.coupling), *graph
     launch, colours = sweep_sparse[len(state) * shares,], len(graph.colours)
