@@ -22,6 +22,7 @@ from pyro_ising.checks.predictive import PredictiveCheck, posterior_predictive
 from pyro_ising.distributions import models
 from pyro_ising.distributions.chain import Chain
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.distributions.outcomes import BestState, Draws, LogPartition
 from pyro_ising.families.spins import Spins, as_spins, read_spins
 from pyro_ising.fitting.all_terms import fit
@@ -59,6 +60,7 @@ __all__ = [
     "HiddenSpinGuide",
     "Ising",
     "IsingModule",
+    "KineticIsing",
     "LogPartition",
     "MixingError",
     "Multilinear",
