@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
@@ -16,25 +16,27 @@ from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.estimation.closed_forms import CLOSED_FORMS, invert_covariance
+from pyro_ising.estimation.composite import Blocks, Composite
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.covariance import DRAWS, LEAST_ROWS, from_replicates
 from pyro_ising.estimation.design import Design
-from pyro_ising.estimation.estimate import Estimate, concatenate, maximise
+from pyro_ising.estimation.estimate import Estimate, concatenate
 from pyro_ising.estimation.likelihood import require_exact_reach
 from pyro_ising.estimation.lost_information import incomplete_sandwich
 from pyro_ising.estimation.missing import expectation_maximisation, maximise_observed
 from pyro_ising.families.binary import FamilyLike
 from pyro_ising.families.levels import Missing
 from pyro_ising.fitting.fitted import Fit, estimated
+from pyro_ising.fitting.node_blocks import read_blocks, require_every_parameter
 from pyro_ising.fitting.recipe import NAMES, Recipe, Result
 from pyro_ising.graphs.columns import Data
-from pyro_ising.graphs.topology import TopologyLike
+from pyro_ising.graphs.topology import Label, TopologyLike
 from pyro_ising.utils.arguments import require_choice
 from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.progress import progress
 from pyro_ising.utils.seeding import count_generator
 
-Method: TypeAlias = Literal["auto", "pseudo", "exact", "sampled", "mean_field", "tap", "bethe"]
+Method: TypeAlias = Literal["auto", "pseudo", "composite", "exact", "sampled", "mean_field", "tap", "bethe"]
 
 _VALUES_PER_PASS = 2**20
 
@@ -54,6 +56,7 @@ def fit(
     min_sum: int | None = None,
     max_sum: int | None = None,
     method: Method = "auto",
+    blocks: Iterable[Iterable[Label]] | None = None,
     positive: Hashable = None,
     missing: Missing = None,
     family: FamilyLike = "binary",
@@ -62,7 +65,8 @@ def fit(
 
     The estimate maximises the log pseudo-likelihood `Σ_i w_i·Σ_v log p(x_iv | the rest of row i)`, where x is `data`
     and w is `weights`. Its covariance is the sandwich `H⁻¹·V·H⁻¹`, with H that sum's curvature and V the covariance of
-    its gradient. Maximum likelihood has `log p(x_i)` in the sum, and the inverse of Fisher's information.
+    its gradient. Maximum likelihood has `log p(x_i)` in the sum, and the inverse of Fisher's information. The
+    composite likelihood has `Σ_blocks log p(x_i,block | the rest of row i)`, and the sandwich.
 
     Missing cells are imputed from the model inside the fit, and the standard errors allow for them.
     Estimates are always finite. Where the data put an optimum at infinity, a `FitWarning` names the parameters.
@@ -81,9 +85,12 @@ def fit(
         counts: Whether `weights` count rows, or are sampling weights of any scale. By default whole numbers count.
         min_sum: Rows were kept only if they had at least this many +1. The model is that of all rows, kept or not.
         max_sum: Likewise, at most.
-        method: `"pseudo"`-likelihood, for any size; `"exact"` maximum likelihood, within exact reach;
-            `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`. `"auto"` is
-            the pseudo-likelihood, unless its model's draws don't resemble the rows, and then maximum likelihood.
+        method: `"pseudo"`-likelihood, for any size; `"composite"` likelihood; `"exact"` maximum likelihood, within
+            exact reach; `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`.
+            `"auto"` is the pseudo-likelihood, unless its model's draws don't resemble the rows, and then maximum
+            likelihood.
+        blocks: For `"composite"`, groups of up to 12 node labels, which may overlap. By default each term's nodes,
+            and each node that is in no term.
         positive: The value that means +1, as in `as_spins`.
         missing: A value, or several, that stand for a missing cell, as in `as_spins`.
         family: Each node's law given the others. `"binary"` is the only one built in.
@@ -99,6 +106,8 @@ def fit(
         True
     """
     require_choice("method", method, get_args(Method))
+    if blocks is not None and method != "composite":
+        raise ValueError(f'blocks is for method="composite", got method={method!r}.')
     dataset = read_dataset(
         data,
         topology,
@@ -110,12 +119,18 @@ def fit(
         family=family,
         columns_per_row=math.inf if tied else FITTED_COLUMNS_PER_ROW,
     )
-    return estimated(AllTerms(tied=tied, method=method, field=field, positive=positive), dataset).warned()
+    positions = read_blocks(blocks, dataset.topology)
+    recipe = AllTerms(tied=tied, method=method, field=field, positive=positive, blocks=positions)
+    return estimated(recipe, dataset).warned()
 
 
 @dataclass(frozen=True, kw_only=True)
 class AllTerms(Recipe):
     tied: bool
+    blocks: Blocks = None
+
+    def objective(self, design: Design, data: Dataset) -> Conditionals:
+        return Composite(design, data, self.blocks) if self.method == "composite" else Conditionals(design, data)
 
     def run(self, data: Dataset, repeated: Result | None = None) -> Result:
         if not self.tied:
@@ -123,14 +138,20 @@ class AllTerms(Recipe):
         design = Design.of(data, tied=self.tied, field=self.field)
         if self.method == "exact":
             require_exact_reach(Conditionals(design, data))
+        require_every_parameter(self.blocks, design, data)
+        return self.finished(Result(design, self._in_passes(self.objective(design, data))), data, repeated)
+
+    def _in_passes(self, conditionals: Conditionals) -> Estimate:
+        data = conditionals.data
         if data.is_incomplete:
             batches = data.one_by_one()
         else:
-            step = max(_VALUES_PER_PASS // (data.spins[0].numel() + min(design.size, DENSE_LIMIT) ** 2), 1)
+            states = conditionals.values_per_row if isinstance(conditionals, Composite) else 0
+            values = data.spins[0].numel() + min(conditionals.size, DENSE_LIMIT) ** 2 + states
+            step = max(_VALUES_PER_PASS // values, 1)
             passes = progress(range(0, len(data.spins), step), "Fitting")
             batches = (data.select(slice(first, first + step)).compressed() for first in passes)
-        estimates = [self._estimate(Conditionals(design, batch)) for batch in batches]
-        return self.finished(Result(design, concatenate(estimates)), data, repeated)
+        return concatenate([self._estimate(conditionals.with_data(batch)) for batch in batches])
 
     def _estimate(self, conditionals: Conditionals) -> Estimate:
         if self.method not in CLOSED_FORMS:
@@ -143,15 +164,17 @@ class AllTerms(Recipe):
 
     def deviations(self, conditionals: Conditionals, estimate: Estimate, method: str) -> Tensor:
         data = conditionals.data
+        conditionals = self.objective(conditionals.design, data)
         if self.method in CLOSED_FORMS and not data.is_incomplete:
             # A Poisson bootstrap: each observation counts a random number of times.
             counts = count_generator().poisson(data.weights.expand(DRAWS, -1).cpu().numpy())
             weights = torch.from_numpy(counts).to(data.weights) + 1e-9 * data.weights
             return from_replicates(self.run(data.reweighted(weights)).estimate.theta)
-        if method == "pseudo" and self.tied and float(data.size) < LEAST_ROWS:
+        if method in ("pseudo", "composite") and self.tied and float(data.size) < LEAST_ROWS:
             like = representative_rows(data).data
             replicates = Simulation.of(conditionals.with_data(like).model(estimate.theta[0]), like).batches(DRAWS)
-            complete = from_replicates(torch.cat([maximise(conditionals.with_data(part)).theta for part in replicates]))
+            estimates = [self._in_passes(conditionals.with_data(part)) for part in replicates]
+            complete = from_replicates(concatenate(estimates).theta)
             return incomplete_sandwich(conditionals, estimate, complete) if data.is_incomplete else complete
         return super().deviations(conditionals, estimate, method)
 

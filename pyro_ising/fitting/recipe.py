@@ -35,6 +35,7 @@ RefitMethod: TypeAlias = Literal["auto", "pseudo", "exact", "sampled"]
 NAMES = {
     "auto": "maximum pseudo-likelihood",
     "pseudo": "maximum pseudo-likelihood",
+    "composite": "maximum composite likelihood",
     LIKELIHOOD: "maximum likelihood",
     "exact": "exact maximum likelihood",
     "sampled": "sampled maximum likelihood",
@@ -74,6 +75,10 @@ class Recipe(ABC):
 
     def with_method(self, method: str) -> Recipe:
         return replace(self, method=method)
+
+    def objective(self, design: Design, data: Dataset) -> Conditionals:
+        """The conditionals whose scores the estimate sets to zero, unless it goes on to the likelihood."""
+        return Conditionals(design, data)
 
     def require_family(self, family: Family) -> None:
         if self.method not in ("auto", "pseudo"):

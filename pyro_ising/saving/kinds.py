@@ -219,7 +219,7 @@ _kind("design", Design, "graph tied has_intercept per_node to_raw", lambda featu
 _kind("estimate", Estimate, "theta ridge free separated converged")
 _kind("gap", Gap, "size tolerance summary")
 _kind("finish", Finish, "method gap restored")
-_kind("all terms", AllTerms, "field positive method tied")
+_kind("all terms", AllTerms, "field positive method tied blocks")
 _kind("decimation", Decimation, "field positive method rule")
 _kind("joint lasso", JointLasso, "field positive gamma folds penalty")
 _kind("node-wise lasso", NodewiseLasso, "field positive gamma rule")
