@@ -6,13 +6,13 @@ A *lagged topology* on N nodes with L lags has the `(L + 1)·N` nodes `(node, la
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, cast
 
 import numpy as np
 
-from pyro_ising.graphs.hypergraph import Hypergraph, Indices
+from pyro_ising.graphs.hypergraph import Hypergraph, Indices, cached_on_graph
 from pyro_ising.graphs.topology import Label, Term, Topology, TopologyLike, _require_generable, as_topology
 from pyro_ising.utils.arguments import require_count
 
@@ -45,13 +45,8 @@ def lagged_topology(topology: TopologyLike, lags: int | None = None) -> Topology
             if nx.number_of_selfloops(topology):
                 return _at_each_lag(plain.nodes, [np.concatenate([edges, edges[:, ::-1]])], lags or 1)
         topology = as_topology(topology)
-    if is_lagged(topology):
-        return _in_order(topology, lags)
-    tables = [
-        np.concatenate([np.roll(members.numpy().T, -slot, 1) for slot in range(order)])
-        for order, _, members in topology.hypergraph.blocks()
-    ]
-    return _at_each_lag(topology.nodes, tables, lags or 1)
+    lagged = _from_topology(topology.hypergraph, topology.nodes, lags)
+    return topology if lagged.hypergraph is topology.hypergraph else lagged
 
 
 def all_lagged_pairs(nodes: Sequence[Label], lags: int) -> Topology:
@@ -101,7 +96,7 @@ def is_lagged(topology: Topology) -> bool:
     return not ((targets == 0).any() and ((targets > 1).any() or is_present.sum() == 1))
 
 
-def arrow_label(term: Term, lags: int) -> str:
+def arrow_label(term: Term, lags: int, text: Callable[[Label], str] = str) -> str:
     """A lagged term as text, with the sources' lags if there are several.
 
     Examples:
@@ -109,7 +104,7 @@ def arrow_label(term: Term, lags: int) -> str:
         'b[t−1] × c[t−2] → a'
     """
     (target, _), *sources = map(_split, term)
-    return " × ".join(f"{node}[t−{lag}]" if lags > 1 else str(node) for node, lag in sources) + f" → {target}"
+    return " × ".join(text(node) + f"[t−{lag}]" * (lags > 1) for node, lag in sources) + f" → {text(target)}"
 
 
 def _split(label: Label) -> tuple[Label, int]:
@@ -125,6 +120,19 @@ def _is_lagged_label(label: Any) -> bool:
 def _lagged_labels(nodes: Sequence[Label], lags: int) -> tuple[Label, ...]:
     _require_generable(lags * len(nodes), f"A model of {len(nodes):,} nodes at {lags:,} lags", "room for ")
     return tuple((node, lag) for lag in range(lags + 1) for node in nodes)
+
+
+@cached_on_graph
+def _from_topology(graph: Hypergraph, labels: tuple[Label, ...], lags: int | None) -> Topology:
+    """Kept, because a Pyro model builds its distribution anew at every step of inference."""
+    topology = Topology.from_hypergraph(labels, graph)
+    if is_lagged(topology):
+        return _in_order(topology, lags)
+    tables = [
+        np.concatenate([np.roll(members.numpy().T, -slot, 1) for slot in range(order)])
+        for order, _, members in topology.hypergraph.blocks()
+    ]
+    return _at_each_lag(topology.nodes, tables, lags or 1)
 
 
 def _at_each_lag(nodes: Sequence[Label], tables: list[Indices], lags: int) -> Topology:

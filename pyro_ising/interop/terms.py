@@ -12,35 +12,58 @@ import torch
 from torch import Tensor
 
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.graphs.topology import Label, Term, Topology
+from pyro_ising.utils.arguments import require_count
 
 
 class HasModel(Protocol):
     @property
-    def model(self) -> Ising: ...
+    def model(self) -> Ising | KineticIsing: ...
 
 
-ModelLike: TypeAlias = Ising | HasModel
+ModelLike: TypeAlias = Ising | KineticIsing | HasModel
 WeightedTerm: TypeAlias = tuple[Term, float]
 
 
-def as_model(model: ModelLike) -> Ising:
+def as_any_model(model: ModelLike) -> Ising | KineticIsing:
     found = getattr(model, "model", model)
-    if not isinstance(found, Ising):
+    if not isinstance(found, Ising | KineticIsing):
         raise TypeError(
             f"model must be an Ising, or a result such as a Fit that holds one, got {type(model).__name__}."
         )
     return found
 
 
+def as_model(model: ModelLike) -> Ising:
+    found = as_any_model(model)
+    if isinstance(found, KineticIsing):
+        raise TypeError(
+            "This format is for a static Ising, and would lose a KineticIsing's directions and lags. Use "
+            "interop.to_matrix, interop.to_networkx, model.save, or a result's summary()."
+        )
+    return found
+
+
 def single_model(model: ModelLike) -> Ising:
     model = as_model(model)
+    require_single(model)
+    return model
+
+
+def require_single(model: Ising | KineticIsing) -> None:
     if model.batch_shape:
+        steps = ", steps=model.steps" * isinstance(model, KineticIsing)
         raise ValueError(
             f"model must be a single model, but has batch shape {tuple(model.batch_shape)}. "
-            "Pick one, as in Ising(model.topology, model.coupling[0], model.field[0])."
+            f"Pick one, as in {type(model).__name__}(model.topology, model.coupling[0], model.field[0]{steps})."
         )
-    return model
+
+
+def check_lag(model: Ising | KineticIsing, lag: int | None) -> None:
+    lags = model.lags if isinstance(model, KineticIsing) else 0
+    if lag is not None and require_count("lag", lag) > lags:
+        raise ValueError(f"lag is {lag}, but the model has {lags or 'no'} lag{'s' * (lags != 1)}.")
 
 
 def list_terms(topology: Topology, coupling: Tensor, field: Tensor) -> list[WeightedTerm]:

@@ -10,8 +10,10 @@ import numpy as np
 
 from pyro_ising.bayes.posterior_draws import Posterior
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.fitting.bootstrapping import Bootstrap
 from pyro_ising.fitting.fitted import Fit
+from pyro_ising.graphs.lags import present_nodes
 from pyro_ising.graphs.topology import Term, Topology
 from pyro_ising.plot.style import (
     INK,
@@ -38,7 +40,7 @@ _LEAST_SHOWN_SHARE = 0.1
 
 
 def intervals(
-    result: Fit | Posterior | Bootstrap | Ising,
+    result: Fit | Posterior | Bootstrap | Ising | KineticIsing,
     parameter: Literal["coupling", "field"] = "coupling",
     *,
     level: float = 0.95,
@@ -49,7 +51,7 @@ def intervals(
 
     Args:
         result: A `Fit`, for normal intervals from its standard errors. Or draws, for their median and quantiles:
-            a `Posterior`, a `Bootstrap`, or an `Ising` of batch shape `(draws,)`.
+            a `Posterior`, a `Bootstrap`, or a model of batch shape `(draws,)`.
         top: Show only this many, the largest in size. Up to 50 rows are named. Of more than that, by default
             the largest 500 that aren't zero are shown.
 
@@ -60,10 +62,14 @@ def intervals(
     """
     require_choice("parameter", parameter, ("coupling", "field"))
     topology, (low, middle, high) = _read_intervals(result, parameter, level)
-    row_terms = topology.terms if parameter == "coupling" else [(node,) for node in topology.nodes]
+    lags = result.lags if isinstance(result, KineticIsing) else 0 if isinstance(result, Ising) else result.design.lags
+    if parameter == "coupling":
+        row_terms = topology.terms
+    else:
+        row_terms, lags = tuple((node,) for node in (present_nodes(topology) if lags else topology.nodes)), 0
     if top is None and len(middle) > MOST_LABELS:
         top = int(np.clip(np.count_nonzero(middle), 1, MOST_LINES))
-    ax, shown = _ranked_rows(ax, row_terms, middle, top, "terms" if parameter == "coupling" else "nodes")
+    ax, shown = _ranked_rows(ax, row_terms, lags, middle, top, "terms" if parameter == "coupling" else "nodes")
     low, middle, high, rows = low[shown], middle[shown], high[shown], np.arange(len(shown))
     colours = colours_by_sign(np.where((low > 0) | (high < 0), middle, 0)).tolist()
     is_crowded = len(rows) > MOST_LABELS
@@ -99,7 +105,7 @@ def inclusion(result: Posterior | Bootstrap, *, top: int | None = None, ax: Axes
     if top is None and len(shares) > MOST_LABELS:
         # Otherwise the thousands of terms that a sparse model lacks would squeeze the rest into a line.
         top = max(int((shares >= _LEAST_SHOWN_SHARE).sum()), 1)
-    ax, shown = _ranked_rows(ax, result.topology.terms, shares, top, "terms")
+    ax, shown = _ranked_rows(ax, result.topology.terms, result.design.lags, shares, top, "terms")
     means, rows = as_array(result.coupling.mean(0))[shown], np.arange(len(shown))
     width = 4.0 if len(rows) <= MOST_LABELS else 1.0
     ax.hlines(rows, 0, shares[shown], colours_by_sign(means).tolist(), lw=width, rasterized=len(rows) > 2000)
@@ -117,7 +123,7 @@ def inclusion(result: Posterior | Bootstrap, *, top: int | None = None, ax: Axes
 
 
 def _read_intervals(
-    result: Fit | Posterior | Bootstrap | Ising, parameter: str, level: float
+    result: Fit | Posterior | Bootstrap | Ising | KineticIsing, parameter: str, level: float
 ) -> tuple[Topology, Array]:
     """The lower ends, the estimates and the upper ends, `(3, terms or nodes)`."""
     lower, upper = tails(level)
@@ -129,7 +135,7 @@ def _read_intervals(
             raise ValueError(f"The fit has a {parameter} for each data set or row. Plot one fit, or its slopes.")
         values, errors = np.atleast_2d(values)[0], np.atleast_2d(errors)[0]
         return result.model.topology, values + NormalDist().inv_cdf(upper) * errors * np.array([[-1], [0], [1]])
-    if not isinstance(result, Posterior | Bootstrap | Ising):
+    if not isinstance(result, Posterior | Bootstrap | Ising | KineticIsing):
         raise TypeError(f"result must be a Fit, a Posterior or a Bootstrap, got {type(result).__name__}.")
     draws = as_array(getattr(result, parameter))
     if draws.ndim != 2 or len(draws) < 2:
@@ -138,7 +144,7 @@ def _read_intervals(
 
 
 def _ranked_rows(
-    ax: Axes | None, row_terms: Sequence[Term], values: Array, top: int | None, unit: str
+    ax: Axes | None, row_terms: Sequence[Term], lags: int, values: Array, top: int | None, unit: str
 ) -> tuple[Axes, Array]:
     """Axes with a row for each value, the highest at the top, and which value each row holds."""
     shown = np.argsort(-abs(values), kind="stable")[: None if top is None else require_count("top", top)]
@@ -146,7 +152,8 @@ def _ranked_rows(
     count = len(shown)
     ax = axes_or_new(ax, 6.0, 1.2 + 0.17 * count if count <= MOST_LABELS else 4.5)
     if count <= MOST_LABELS:
-        ax.set_yticks(range(count), [term_text(row_terms[row]) for row in shown], fontsize=font_size(count), **LITERAL)
+        names = [term_text(row_terms[row], lags) for row in shown]
+        ax.set_yticks(range(count), names, fontsize=font_size(count), **LITERAL)
         ax.grid(axis="y", color=NEUTRAL, alpha=0.25, lw=0.5)
         ax.set_axisbelow(True)
     if count < len(values) or count > MOST_LABELS:

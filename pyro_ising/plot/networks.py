@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.fitting.recovery import shared_coupling
+from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.topology import Topology
-from pyro_ising.interop.terms import ModelLike, as_model
+from pyro_ising.interop.terms import ModelLike, as_any_model, check_lag
+from pyro_ising.plot.arrows import depths_of, draw_arrows, without_time
 from pyro_ising.plot.positions import edge_curves, find_positions, names_below, read_positions, term_centres
 from pyro_ising.plot.style import (
+    DASHES,
     INK,
     LITERAL,
     MOST_LABELS,
@@ -24,12 +28,12 @@ from pyro_ising.plot.style import (
     font_size,
     legend_below,
     node_text,
+    stroke_alpha,
+    stroke_width,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_DASHES = (0, (2.5, 1.2))
 
 
 def network(
@@ -38,29 +42,38 @@ def network(
     positions: Any = None,
     labels: bool | None = None,
     threshold: float | None = None,
+    lag: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Nodes joined by their couplings: blue if positive, orange and dashed if negative, wider if stronger.
 
     A term of three or more nodes is a shaded patch, with spokes to a marker that has as many corners.
 
+    A `KineticIsing` has arrows from source to target, and a ring around a node for its coupling to its own past.
+    Several sources of one term meet at a marker. With several lags, each arrow carries its number.
+
     Args:
-        model: An `Ising`, or a result such as a `Fit` or a `Posterior`.
+        model: An `Ising` or a `KineticIsing`, or a result such as a `Fit` or a `Posterior`.
         positions: `{node: (x, y)}`, or an array `(nodes, 2)`. By default, strongly coupled nodes are put close.
         labels: Whether to name the nodes. By default, up to 50 are named.
         threshold: Couplings no larger than this in size are left out. By default only the strongest 500, or three
             for each node if that is more, are drawn, and the legend says so.
+        lag: Draw only the terms of a `KineticIsing` that reach back this far.
 
     Examples:
         >>> ax = plot.network(Ising(Topology(4, [(0, 1), (1, 2, 3)]), [0.5, -0.3]))
         >>> [text.get_text() for text in ax.texts]
         ['0', '1', '2', '3']
     """
-    from matplotlib.collections import LineCollection
     from matplotlib.lines import Line2D
 
-    model = as_model(model)
+    model = as_any_model(model)
+    check_lag(model, lag)
     topology, coupling = model.topology, as_array(shared_coupling(model))
+    if isinstance(model, KineticIsing):
+        topology = Topology(model.nodes, [])
+        if lag is not None:
+            coupling = coupling * (depths_of(model.topology.hypergraph, topology.num_nodes) == lag)
     # The strongest are drawn last, on top.
     ascending = np.argsort(abs(coupling), kind="stable")
     sizes, present = abs(coupling[ascending]), np.count_nonzero(coupling)
@@ -69,38 +82,27 @@ def network(
         shown = ascending[(sizes >= weakest) & (sizes > 0)]
     else:
         shown = ascending[sizes > max(threshold, 0)]
-    graph, coupling = topology.hypergraph.select_terms(shown), coupling[shown]
-    points = find_positions(graph, abs(coupling)) if positions is None else read_positions(positions, topology)
+    terms, coupling = model.topology.hypergraph.select_terms(shown), coupling[shown]
+    graph, strength = terms, abs(coupling)
+    if isinstance(model, KineticIsing):
+        graph, strength = without_time(terms, topology.num_nodes, strength)
+    points = find_positions(graph, strength) if positions is None else read_positions(positions, topology)
     ax = axes_or_new(ax, 6.0, 5.5)
     scale = float(np.clip(5 / np.sqrt(graph.num_nodes), 0.2, 1))
     strongest = abs(coupling).max(initial=0)
-    handles = []
-    for order, terms, members in graph.blocks():
-        values, nodes = coupling[terms.numpy()], members.numpy().T
-        shares = abs(values) / strongest
-        if order == 2:
-            lines, repeats = edge_curves(points, nodes), 1
-        else:
-            lines, repeats = _draw_patches(ax, points[nodes], term_centres(points, nodes), values, scale), order
-            handles.append(Line2D([], [], color=INK, marker=(order, 0, 0), ls="", label=f"term of {order} nodes"))
-        strokes = LineCollection(
-            lines,
-            colors=colours_by_sign(values).repeat(repeats).tolist(),
-            linewidths=((0.4 + 3.6 * shares) * scale / np.sqrt(repeats)).repeat(repeats),
-            linestyles=[_DASHES if value < 0 else "solid" for value in values.repeat(repeats)],
-            alpha=(0.25 + 0.7 * shares).repeat(repeats),
-            zorder=1,
-        )
-        ax.add_collection(strokes)
+    if isinstance(model, KineticIsing):
+        handles = draw_arrows(ax, terms, coupling, points, scale, model.lags > 1)
+    else:
+        handles = _draw_lines(ax, graph, coupling, points, scale)
     ax.scatter(points[:, 0], points[:, 1], s=110 * scale**2, c="white", edgecolors=INK, linewidths=scale, zorder=3)
     if graph.num_nodes <= MOST_LABELS if labels is None else labels:
-        _name_nodes(ax, topology, points, names_below(graph, abs(coupling), points), scale)
+        _name_nodes(ax, topology, points, names_below(graph, strength, points), scale, isinstance(model, KineticIsing))
     for value, colour, dashes in (
         (coupling.max(initial=0), POSITIVE, "solid"),
-        (coupling.min(initial=0), NEGATIVE, _DASHES),
+        (coupling.min(initial=0), NEGATIVE, DASHES),
     ):
         if value:
-            width = (0.4 + 3.6 * abs(value) / strongest) * scale
+            width = stroke_width(abs(value) / strongest, scale)
             handles.append(
                 Line2D([], [], color=colour, ls=dashes, lw=width, label=f"coupling {value:+.2g}".replace("-", "−"))
             )
@@ -112,6 +114,32 @@ def network(
     ax.set_aspect("equal", "datalim")
     ax.set_axis_off()
     return ax
+
+
+def _draw_lines(ax: Axes, graph: Hypergraph, coupling: Array, points: Array, scale: float) -> list[Any]:
+    """Draw undirected terms, and return the legend's entries for them."""
+    from matplotlib.collections import LineCollection
+    from matplotlib.lines import Line2D
+
+    handles = []
+    for order, terms, members in graph.blocks():
+        values, nodes = coupling[terms.numpy()], members.numpy().T
+        shares = abs(values) / abs(coupling).max()
+        if order == 2:
+            lines, repeats = edge_curves(points, nodes), 1
+        else:
+            lines, repeats = _draw_patches(ax, points[nodes], term_centres(points, nodes), values, scale), order
+            handles.append(Line2D([], [], color=INK, marker=(order, 0, 0), ls="", label=f"term of {order} nodes"))
+        strokes = LineCollection(
+            lines,
+            colors=colours_by_sign(values).repeat(repeats).tolist(),
+            linewidths=(stroke_width(shares, scale) / np.sqrt(repeats)).repeat(repeats),
+            linestyles=[DASHES if value < 0 else "solid" for value in values.repeat(repeats)],
+            alpha=stroke_alpha(shares).repeat(repeats),
+            zorder=1,
+        )
+        ax.add_collection(strokes)
+    return handles
 
 
 def _draw_patches(ax: Axes, corners: Array, centres: Array, values: Array, scale: float) -> list[Array]:
@@ -130,7 +158,7 @@ def _draw_patches(ax: Axes, corners: Array, centres: Array, values: Array, scale
     return [np.stack([centre, corner]) for centre, term in zip(centres, corners, strict=True) for corner in term]
 
 
-def _name_nodes(ax: Axes, topology: Topology, points: Array, below: Array, scale: float) -> None:
+def _name_nodes(ax: Axes, topology: Topology, points: Array, below: Array, scale: float, has_rings: bool) -> None:
     from matplotlib.patheffects import withStroke
 
     names = [node_text(node) for node in topology.nodes]
@@ -138,7 +166,7 @@ def _name_nodes(ax: Axes, topology: Topology, points: Array, below: Array, scale
         ax.annotate(
             name,
             point,
-            xytext=(0, (-1 if is_below else 1) * (1 + 6 * scale)),
+            xytext=(0, (-1 if is_below else 1) * (1 + (11 if has_rings else 6) * scale)),
             textcoords="offset points",
             ha="center",
             va="top" if is_below else "bottom",

@@ -110,17 +110,21 @@ def _scaled_to_pivots(lengths: Any) -> Array:
 def edge_curves(points: Array, pairs: Array) -> list[Array]:
     """A straight line for each pair, or an arc where a line would run through another node."""
     starts, spans = points[pairs[:, 0]], points[pairs[:, 1]] - points[pairs[:, 0]]
-    normals = spans[:, ::-1] * [1, -1]
-    is_blocked = np.zeros(len(pairs), np.bool_)
-    if len(pairs) * len(points) <= _MOST_CHECKED_CROSSINGS:
-        offsets = (points - starts[:, None]) / (spans**2).sum(1).clip(min=1e-300)[:, None, None]
-        along, across = (np.einsum("pnx,px->pn", offsets, direction) for direction in (spans, normals))
-        is_blocked = ((abs(along - 0.5) < 0.49) & (abs(across) < 0.005)).any(1)
+    normals, is_blocked = spans[:, ::-1] * [1, -1], crosses_a_node(points, pairs)
     steps = np.linspace(0, 1, 17)[:, None]
     return [
         start + steps * span + 0.25 * steps * (1 - steps) * normal if blocked else np.stack([start, start + span])
         for start, span, normal, blocked in zip(starts, spans, normals, is_blocked, strict=True)
     ]
+
+
+def crosses_a_node(points: Array, pairs: Array) -> Array:
+    if len(pairs) * len(points) > _MOST_CHECKED_CROSSINGS:
+        return np.zeros(len(pairs), np.bool_)
+    starts, spans = points[pairs[:, 0]], points[pairs[:, 1]] - points[pairs[:, 0]]
+    offsets = (points - starts[:, None]) / (spans**2).sum(1).clip(min=1e-300)[:, None, None]
+    along, across = (np.einsum("pnx,px->pn", offsets, direction) for direction in (spans, spans[:, ::-1] * [1, -1]))
+    return np.asarray(((abs(along - 0.5) < 0.49) & (abs(across) < 0.005)).any(1))
 
 
 def term_centres(points: Array, terms: Array) -> Array:

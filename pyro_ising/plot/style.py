@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyro_ising.graphs.topology import Label
+from pyro_ising.graphs.lags import arrow_label
+from pyro_ising.graphs.topology import Label, Term
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +21,8 @@ POSITIVE, NEGATIVE, NEUTRAL, INK = "#0072B2", "#D55E00", "#B0B0B0", "#222222"
 
 # Users' labels are text, whatever dollar signs and underscores they hold.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+DASHES = (0, (2.5, 1.2))
 
 MOST_LABELS = 50
 # More lines than this, unless asked for, would hide each other.
@@ -45,14 +47,24 @@ def colours_by_sign(values: Array) -> Array:
     return np.where(values > 0, POSITIVE, np.where(values < 0, NEGATIVE, NEUTRAL))
 
 
+def stroke_width(share: Any, scale: float) -> Any:
+    """In points, for a coupling of that share of the strongest."""
+    return (0.4 + 3.6 * share) * scale
+
+
+def stroke_alpha(share: Any) -> Any:
+    return 0.25 + 0.7 * share
+
+
 def node_text(label: Label) -> str:
     """The label on one line. A long one loses its middle, since similar names tend to differ at an end."""
     text, half = " ".join(str(label).split()), _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
 
 
-def term_text(term: Iterable[Label]) -> str:
-    return " – ".join(map(node_text, term))
+def term_text(term: Term, lags: int = 0) -> str:
+    """The term's nodes, or in a model with lags "source → target"."""
+    return arrow_label(term, lags, node_text) if lags else " – ".join(map(node_text, term))
 
 
 def font_size(count: int) -> float:

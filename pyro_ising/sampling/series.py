@@ -5,6 +5,7 @@ The work is done on the CPU, and the result is on the device of the series that 
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,16 +15,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyro_ising.graphs.hypergraph import Hypergraph
+from pyro_ising.graphs.polynomial import sum_over_terms
 from pyro_ising.sampling.kernels import noise
 from pyro_ising.sampling.kernels.numba_blocks import Floats, Spins
 from pyro_ising.sampling.kernels.numba_gaps import kinship_of, resample_chains
-from pyro_ising.sampling.kernels.numba_kernel import as_array
+from pyro_ising.sampling.kernels.numba_kernel import _MOST_LONE_CHAINS, as_array, blocking_for
+from pyro_ising.sampling.kernels.numba_step_blocks import step_blocks, step_layout_of
 from pyro_ising.sampling.kernels.numba_steps import step_chains, strips_of
 from pyro_ising.utils.devices import CPU
 from pyro_ising.utils.threads import run_in_shares
 
 _STRETCH_NANOSECONDS = 1e8  # of one chain's work, after which Python can hear Ctrl-C
 _CHILD_NANOSECONDS = 40
+_CERTAIN = 20  # a local field against which a spin turns less often than float64 can tell
 
 
 class Dynamics(NamedTuple):
@@ -46,6 +50,13 @@ class Dynamics(NamedTuple):
     def select_sets(self, sets: Tensor | slice | list[int]) -> Dynamics:
         """Some of the sets. If all parameters are shared, the result is still a single set."""
         return Dynamics(self.graph, self.lags, *(rows if len(rows) == 1 else rows[sets] for rows in self[2:]))
+
+    def with_finite_field(self) -> Dynamics:
+        """An infinite field, which fixes its spin, becomes one that outweighs all the couplings on it."""
+        if not self.field.isinf().any():
+            return self
+        reach = sum_over_terms(self.graph, self.coupling.abs()).amax(0)[: self.num_nodes]
+        return self._replace(field=self.field.where(~self.field.isinf(), self.field.sign() * (reach + _CERTAIN)))
 
 
 def continued(model: Dynamics, series: Tensor, is_given: Tensor) -> Tensor:
@@ -77,7 +88,7 @@ def advanced(model: Dynamics, history: Tensor, seeds: Tensor, steps: int, boundi
 
 def step_nanoseconds(model: Dynamics, chains: int) -> float:
     """Roughly how long a step of that many chains of one set takes on one core."""
-    return chains * strips_of(model.graph, model.num_nodes).nanoseconds
+    return min(_route_nanoseconds(model, 1, chains))
 
 
 def resampled(
@@ -104,7 +115,12 @@ def resampled(
     chains = result.reshape(shape[0] * shape[1], *shape[2:])
     nodes, steps = map(np.ascontiguousarray, np.nonzero(is_missing.cpu().numpy().T))
     kin = kinship_of(model.graph, model.num_nodes)
-    parameters = _floats(model.coupling), _floats(model.field), _floats(start_field), kin
+    parameters = (
+        _floats(model.coupling),
+        _floats(model.with_finite_field().field),
+        _floats(start_field).clip(-_CERTAIN, _CERTAIN),
+        kin,
+    )
 
     def run(cells: slice, seeds: NDArray[np.uint64], count: int, share: slice) -> None:
         resample_chains(
@@ -112,7 +128,10 @@ def resampled(
         )
 
     children = np.diff(kin.starts).reshape(-1, model.num_nodes)[1:].sum(0)
-    costs = np.cumsum(_CHILD_NANOSECONDS * (children[nodes] + 2.0))
+    # Each stretch finds the local fields that it needs anew, which counts where all of them would take long.
+    finding = (0.2 if kin.matrix_rows else 1.5) * len(model.graph.members) / 2
+    per_child = _CHILD_NANOSECONDS + finding / shape[3] * (finding * shape[2] > 5 * _STRETCH_NANOSECONDS)
+    costs = np.cumsum(per_child * (children[nodes] + 2.0))
     if len(costs) and len(chains):
         # A stretch is several sweeps, or else a part of one.
         cuts = [0, *(np.flatnonzero(np.diff(costs // _STRETCH_NANOSECONDS)) + 1).tolist(), len(costs)]
@@ -129,17 +148,42 @@ def _run(model: Dynamics, series: Spins, is_given: NDArray[np.bool_], stop: int,
     """Draw the steps from `lags` up to `stop` in place."""
     if not series.size:
         return
-    chains, flat = series.shape[1], series.reshape(-1, *series.shape[2:])
-    strips = strips_of(model.graph, model.num_nodes)
-    parameters = _floats(model.coupling), _floats(model.field), strips, _streams(seeds), bounding
+    graph, (sets, chains, _, size) = model.graph, series.shape
+    shared = chains, series.reshape(-1, *series.shape[2:]), is_given, model.lags
+    coupling, field, streams = _floats(model.coupling), _floats(model.field), _streams(seeds)
+    blocking = blocking_for(sets, chains)
 
-    def run(start: int, end: int, share: slice) -> None:
-        step_chains(share.start, share.stop, chains, flat, is_given, model.lags, start, end, *parameters)
+    def run_alone(start: int, end: int, share: slice) -> None:
+        parameters = coupling, field, strips_of(graph, size), streams, bounding
+        step_chains(share.start, share.stop, *shared, start, end, *parameters)
 
-    stretch = max(int(_STRETCH_NANOSECONDS / strips.nanoseconds), 1)
+    def run_blocks(start: int, end: int, share: slice) -> None:
+        words = blocking.words(graph.num_nodes), blocking.words(graph.num_nodes) if bounding else None
+        parameters = coupling, blocking.table(coupling), field, blocking.table(field[0]), step_layout_of(graph, size)
+        step_blocks(blocking.blocks[share], *shared, start, end, *words, *parameters, streams)
+
+    # The routes round differently, so neither threads nor steps choose between them.
+    alone, in_blocks = _route_nanoseconds(model, sets, chains)
+    run, count, nanoseconds = run_alone, sets * chains, alone
+    if in_blocks < alone:
+        run, count, nanoseconds = run_blocks, len(blocking.blocks), in_blocks
+        field = np.ascontiguousarray(field.swapaxes(0, 1))
+    stretch = max(int(_STRETCH_NANOSECONDS * count / nanoseconds), 1)
     for start in range(model.lags, stop, stretch):
         end = min(start + stretch, stop)
-        run_in_shares(partial(run, start, end), len(flat), len(flat) * (end - start) * strips.nanoseconds)
+        run_in_shares(partial(run, start, end), count, (end - start) * nanoseconds)
+
+
+def _route_nanoseconds(model: Dynamics, sets: int, chains: int) -> tuple[float, float]:
+    """For one step: of each chain alone, and of chains in blocks."""
+    graph, blocking = model.graph, blocking_for(sets, chains)
+    alone = sets * chains * strips_of(graph, model.num_nodes).nanoseconds
+    if sets * chains <= _MOST_LONE_CHAINS:
+        return alone, math.inf
+    # A table with a column of couplings for each lane has to be read from further out in the cache.
+    per_source = 3.0 if blocking.mixes_sets and len(model.coupling) > 1 else 0.9
+    per_block = 100 + 0.3 * blocking.width * model.num_nodes + per_source * (len(graph.members) - graph.num_terms)
+    return alone, len(blocking.blocks) * per_block
 
 
 def _checked_steps(model: Dynamics, series: Tensor, is_given: Tensor) -> NDArray[np.bool_]:

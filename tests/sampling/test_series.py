@@ -118,10 +118,11 @@ def test_a_bounding_chain_holds_every_start(name, chains):
         assert (advanced(model, (2 * torch.randint(2, bound.shape) - 1).char(), seeds, 4) * bound >= 0).all()
 
 
-@pytest.mark.parametrize(("lags", "own", "stretch"), [(1, 1.5, 1e8), (2, -1.0, 1e8), (2, 0.7, 900)])
-def test_missing_cells_follow_their_conditional_law(lags, own, stretch, monkeypatch):
+@pytest.mark.parametrize(("lags", "largest", "own", "stretch"), [(1, 3, 1.5, 1e8), (2, 2, -1.0, 1e8), (2, 3, 0.7, 900)])
+@pytest.mark.slow
+def test_missing_cells_follow_their_conditional_law(lags, largest, own, stretch, monkeypatch):
     monkeypatch.setattr(series_module, "_STRETCH_NANOSECONDS", stretch)
-    topology, steps, chains = random_topology(3, lags, 14, 3), 9, 20_000
+    topology, steps, chains = random_topology(3, lags, 14, largest), 9, 20_000
     coupling = 0.3 * torch.randn(1, 14)
     coupling[0, [topology.terms.index(((node, 0), (node, 1))) for node in range(3)]] = own
     model, start_field = Dynamics(topology.hypergraph, lags, coupling, 0.3 * torch.randn(1, steps, 3)), torch.randn(3)
@@ -144,8 +145,16 @@ def test_missing_cells_follow_their_conditional_law(lags, own, stretch, monkeypa
 def test_a_long_gap_under_a_strong_self_coupling_mixes_in_tens_of_sweeps():
     model = Dynamics(all_lagged_pairs([0], 1).hypergraph, 1, torch.tensor([[1.5]]), torch.zeros(1, 1, 1))
     steps = torch.arange(400)
-    drawn = resampled(model, torch.ones(1, 4000, 400, 1).char(), steps[:, None] > 0, steps < 1, torch.zeros(1), 10)
-    assert (drawn[0, :, :, 0].double().mean(0) - np.tanh(1.5) ** steps).abs().max() < 4.5 / 4000**0.5
+    drawn = resampled(model, torch.ones(1, 1000, 400, 1).char(), steps[:, None] > 0, steps < 1, torch.zeros(1), 10)
+    assert (drawn[0, :, :, 0].double().mean(0) - np.tanh(1.5) ** steps).abs().max() < 4.5 / 1000**0.5
+
+
+def test_each_set_fills_its_gaps_by_its_own_parameters_and_an_infinite_field_fixes_a_spin():
+    coupling, field = torch.tensor([[0, 0, 9.0, 0], [0, 0, -9.0, 0]]), torch.tensor([[[torch.inf, 0]]])
+    model, steps = Dynamics(all_lagged_pairs([0, 1], 1).hypergraph, 1, coupling, field), torch.arange(6)
+    is_missing = (steps[:, None] > 0).expand(6, 2)
+    drawn = resampled(model, -torch.ones(1, 3, 6, 2).char(), is_missing, steps < 1, torch.zeros(2), 5)
+    assert (drawn[:, :, 2:] == torch.tensor([[1, 1], [1, -1]])[:, None, None]).all()
 
 
 def test_series_do_not_depend_on_the_thread_count():

@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from pyro_ising.graphs.hypergraph import Hypergraph, Indices, cached_on_graph
 from pyro_ising.sampling.kernels.numba_blocks import Floats, Spins
 from pyro_ising.sampling.kernels.numba_noise import draw_for_chain, to_thresholds
-from pyro_ising.utils.compiling import entry, inner
+from pyro_ising.sampling.kernels.numba_steps import copy
+from pyro_ising.utils.compiling import entry, inlined, inner
 
 Doubles = NDArray[np.float64]
+
+_LEAST_DENSITY = 0.125  # from which a missing cell has so many children that whole steps' local fields are needed
 
 
 class Kinship(NamedTuple):
@@ -29,6 +32,7 @@ class Kinship(NamedTuple):
     nodes: Indices  # of each member of each term
     lags: Indices
     own: Indices  # each node's coupling to its last step, or −1
+    matrix_rows: int  # the past spins, if the terms are pairs and dense, and otherwise 0
 
 
 @cached_on_graph
@@ -38,19 +42,22 @@ def kinship_of(graph: Hypergraph, size: int) -> Kinship:
     is_own = (graph.orders == 2) & (graph.members[firsts + 1] == graph.members[firsts] + size)
     own = np.full(size, -1)
     own[nodes[firsts[is_own]]] = np.flatnonzero(is_own)
-    return Kinship(*graph.terms_by_node(), graph.offsets, nodes, lags, own)
+    past = graph.num_nodes - size
+    is_dense = graph.is_pairwise and graph.num_terms >= _LEAST_DENSITY * past * size
+    return Kinship(*graph.terms_by_node(), graph.offsets, nodes, lags, own, past * is_dense)
 
 
 class _Chain(NamedTuple):
     spins: Spins  # (steps, nodes)
     local: Doubles  # each cell's local field, or NaN until it is needed
     coupling: Floats
+    matrix: Floats  # (past spins, targets), or empty
     field: Floats  # (steps or 1, nodes)
     start_field: Floats
     is_given: NDArray[np.bool_]
 
 
-@inner
+@inlined
 def _pull(chain: _Chain, kin: Kinship, term: int, step: int) -> float:
     """A term's part in its target's local field."""
     product = float(chain.coupling[term])
@@ -61,6 +68,15 @@ def _pull(chain: _Chain, kin: Kinship, term: int, step: int) -> float:
 
 @inner
 def _find_local_field(chain: _Chain, kin: Kinship, step: int, node: int) -> None:
+    if len(chain.matrix) and not chain.is_given[step]:
+        row, size = chain.local[step], chain.spins.shape[1]
+        copy(chain.field[step % len(chain.field)], row, size)
+        for lag in range(len(chain.matrix) // size):
+            for source in range(size):
+                weights, spin = chain.matrix[lag * size + source], np.float32(chain.spins[step - 1 - lag, source])
+                for target in range(np.uint64(size)):
+                    row[target] += spin * weights[target]
+        return
     total = np.float64(chain.start_field[node])
     if not chain.is_given[step]:
         total = np.float64(chain.field[step % len(chain.field), node])
@@ -151,12 +167,17 @@ def resample_chains(
     """Sweep these cells, which are sorted by node and then step, in the chains `first:last`."""
     local, counters = np.empty(series.shape[1:], np.float64), (3 * len(nodes) + 1) // 2
     draws, thresholds = np.empty(2 * counters, np.int32), np.empty(2 * counters, np.float32)
+    size = series.shape[2]
+    matrix = np.zeros((kin.matrix_rows, size), np.float32)
     for index in range(first, last):
         own = index // chains_per_set
+        weights = coupling[own % len(coupling)]
         local.fill(np.nan)
-        chain = _Chain(
-            series[index], local, coupling[own % len(coupling)], field[own % len(field)], start_field, is_given
-        )
+        if len(matrix) and (index == first or (len(coupling) > 1 and index % chains_per_set == 0)):
+            for term in range(len(weights)):
+                target, source = 2 * term, 2 * term + 1
+                matrix[(kin.lags[source] - 1) * size + kin.nodes[source], kin.nodes[target]] = weights[term]
+        chain = _Chain(series[index], local, weights, matrix, field[own % len(field)], start_field, is_given)
         for sweep in range(sweeps):
             draw_for_chain(seeds[index], sweep * counters, counters, draws)
             to_thresholds(draws, 2 * counters, thresholds)
