@@ -184,7 +184,10 @@ class Composite(Conditionals):
     """The blocks' conditionals in place of the nodes', for the solver, the sandwich and missing cells alike."""
 
     def __init__(self, design: Design, data: Dataset, sets: Blocks, dtype: torch.dtype | None = None) -> None:
-        super().__init__(design, data, dtype)
+        if data.lags or data.has_row_effects:
+            raise ValueError('method="composite" takes neither lags nor row_effects. Leave method at its default.')
+        # In float32 the solver stalls on nearly certain blocks, whose small losses are rounded away.
+        super().__init__(design, data, dtype or torch.float64)
         self._sets, device = sets, data.spins.device
         self.groups = [_Group(size, *(each.to(device) for each in rest)) for size, *rest in _groups(design.graph, sets)]
 
@@ -235,5 +238,5 @@ class Composite(Conditionals):
     def preconditioner(self, theta: Tensor, ridge: Tensor, active: Tensor, exact: bool) -> Preconditioner:
         if exact:
             return super().preconditioner(theta, ridge, active, exact)
-        nodes = Conditionals(self.design, self.data, self._dtype)
+        nodes = Conditionals(self.design, self.data)
         return nodes.preconditioner(theta, ridge, active, nodes.curvature_cost < 100)
