@@ -37,13 +37,17 @@ def lagged_topology(topology: TopologyLike, lags: int | None = None) -> Topology
     if not isinstance(topology, Topology):
         import networkx as nx
 
-        if isinstance(topology, nx.Graph):
-            plain = Topology(topology.nodes, [])
-            edges = np.array([[plain.index(v), plain.index(u)] for u, v in topology.edges()], np.int64).reshape(-1, 2)
-            if topology.is_directed():
-                return _at_each_lag(plain.nodes, [edges], lags or 1)
-            if nx.number_of_selfloops(topology):
-                return _at_each_lag(plain.nodes, [np.concatenate([edges, edges[:, ::-1]])], lags or 1)
+        if not isinstance(topology, nx.Graph):
+            raise TypeError(
+                f"topology must be a Topology or a networkx graph, got {type(topology).__name__}. "
+                "For a matrix of couplings use KineticIsing.from_matrix."
+            )
+        plain = Topology(topology.nodes, [])
+        edges = np.array([[plain.index(v), plain.index(u)] for u, v in topology.edges()], np.int64).reshape(-1, 2)
+        if topology.is_directed():
+            return _at_each_lag(plain.nodes, [edges], lags or 1)
+        if nx.number_of_selfloops(topology):
+            return _at_each_lag(plain.nodes, [np.concatenate([edges, edges[:, ::-1]])], lags or 1)
         topology = as_topology(topology)
     lagged = _from_topology(topology.hypergraph, topology.nodes, lags)
     return topology if lagged.hypergraph is topology.hypergraph else lagged

@@ -9,14 +9,14 @@ import numpy as np
 
 from pyro_ising.graphs.hypergraph import Hypergraph, terms_of
 from pyro_ising.plot.positions import crosses_a_node, term_centres
-from pyro_ising.plot.style import DASHES, INK, Array, colours_by_sign, stroke_alpha, stroke_width
+from pyro_ising.plot.style import DASHES, INK, NEUTRAL, Array, colours_by_sign, stroke_alpha, stroke_width
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BEND = 0.14  # between arrows that join the same nodes, as a share of their length
 _NODE_RADIUS, _RING_GAP = 5.25, 3.5  # in points, at full scale
-_THINNING = 0.7  # or a strong arrow's shaft would hide its head
+_RING_THINNING = 0.6  # or the rings of two lags would touch
 _MOST_NUMBERED = 150
 
 
@@ -25,6 +25,12 @@ def depths_of(graph: Hypergraph, size: int) -> Array:
     depths = np.zeros(graph.num_terms, np.int64)
     np.maximum.at(depths, graph.member_terms, graph.members // size)
     return depths
+
+
+def is_own_past(graph: Hypergraph, size: int) -> Array:
+    """Whether each term of a lagged graph is a self-coupling."""
+    firsts = graph.offsets[:-1]
+    return np.asarray((graph.orders == 2) & (graph.members[firsts] == graph.members[firsts + 1] % size))
 
 
 def without_time(graph: Hypergraph, size: int, strength: Array) -> tuple[Hypergraph, Array]:
@@ -41,19 +47,23 @@ def draw_arrows(ax: Axes, graph: Hypergraph, coupling: Array, points: Array, sca
     size, handles = len(points), []
     clearance = np.full(size, (_NODE_RADIUS + 1) * scale)
     is_numbered = has_lags and graph.num_terms <= _MOST_NUMBERED
+    # Self-couplings are often the strongest by far, so rings and arrows each have a scale of their own.
+    is_own = is_own_past(graph, size)
+    largest = [abs(coupling[chosen]).max(initial=0) for chosen in (is_own, ~is_own)]
+    shares = abs(coupling) / np.where(is_own, *largest)
     for order, terms, members in graph.blocks():
         values, (lags, nodes) = coupling[terms.numpy()], np.divmod(members.numpy().T, size)
-        strokes = _Strokes(ax, values, abs(values) / abs(coupling).max(), scale, is_numbered)
+        strokes = _Strokes(ax, values, shares[terms.numpy()], scale, is_numbered)
         if order > 2:
             strokes.draw_junctions(points, nodes, lags, clearance)
             handles.append(Line2D([], [], color=INK, marker=(order, 0, 0), ls="", label=f"term of {order - 1} sources"))
             continue
-        if len(own := np.flatnonzero(nodes[:, 0] == nodes[:, 1])):
+        if len(own := np.flatnonzero(is_own[terms.numpy()])):
             strokes.draw_rings(points, own, nodes[own, 0], lags[own, 1], clearance)
-            label = "own past, lag 1 innermost" if has_lags else "own past"
-            handles.append(Line2D([], [], color=INK, marker="o", mfc="none", ms=9, ls="", label=label))
-        others = np.flatnonzero(nodes[:, 0] != nodes[:, 1])
-        for term, bend in zip(others, _bends(points, nodes[others], lags[others, 1]), strict=True):
+            label = f"ring: own past, up to {largest[0]:.2g}"
+            handles.append(Line2D([], [], color=NEUTRAL, marker="o", mfc="none", ms=10, mew=2, ls="", label=label))
+        others = np.flatnonzero(~is_own[terms.numpy()])
+        for term, bend in zip(others.tolist(), _bends(points, nodes[others], lags[others, 1]), strict=True):
             ends = nodes[term, ::-1]
             strokes.draw(term, points[ends], clearance[ends], bend, lags[term, 1])
     if has_lags:
@@ -79,14 +89,14 @@ class _Strokes:
     def __init__(self, ax: Axes, values: Array, shares: Array, scale: float, is_numbered: bool) -> None:
         self.ax, self.scale, self.is_numbered = ax, scale, is_numbered
         self.colours, self.alphas = colours_by_sign(values), stroke_alpha(shares)
-        self.widths = _THINNING * stroke_width(shares, scale)
+        self.widths = stroke_width(shares, scale)
         self.dashes: list[Any] = [DASHES if value < 0 else "solid" for value in values]
 
     def draw(self, term: int, ends: Array, clearance: Any, bend: float, lag: int, has_head: bool = True) -> None:
         """From `ends[0]` to `ends[1]`, stopping short of each by that many points."""
         from matplotlib.patches import FancyArrowPatch
 
-        head = 5.5 * np.sqrt(self.scale) + 1.8 * self.widths[term]
+        head = 5.5 * np.sqrt(self.scale) + 1.6 * self.widths[term]
         shared: dict[str, Any] = {"connectionstyle": f"arc3,rad={bend}", "color": self.colours[term], "zorder": 1}
         shared |= {"alpha": self.alphas[term], "shrinkA": clearance[0], "posA": ends[0], "posB": ends[1]}
         # The head is a patch of its own, because dashes would break its outline.
@@ -110,14 +120,15 @@ class _Strokes:
         from matplotlib.colors import to_rgba
 
         radii = (_NODE_RADIUS + _RING_GAP * lags**0.85) * self.scale
-        np.maximum.at(clearance, nodes, radii + self.widths[terms] / 2 + self.scale)
+        widths = _RING_THINNING * self.widths[terms]
+        np.maximum.at(clearance, nodes, radii + widths / 2 + self.scale)
         self.ax.scatter(
             points[nodes, 0],
             points[nodes, 1],
             s=(2 * radii) ** 2,
             facecolors="none",
             edgecolors=list(map(to_rgba, self.colours[terms].tolist(), self.alphas[terms].tolist())),
-            linewidths=self.widths[terms],
+            linewidths=widths,
             linestyles=[self.dashes[term] for term in terms],
             zorder=2,
         )

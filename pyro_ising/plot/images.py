@@ -56,7 +56,8 @@ def matrix(model: ModelLike, *, limit: float | None = None, lag: int | None = No
     check_lag(model, lag)
     graph, nodes, lags = model.topology.hypergraph, model.topology.nodes, []
     pairs = np.flatnonzero(graph.orders == 2)
-    cells, coupling = graph.select_terms(pairs).members.reshape(-1, 2), as_array(shared_coupling(model))[pairs]
+    cells: Array = graph.select_terms(pairs).members.reshape(-1, 2)
+    coupling = as_array(shared_coupling(model))[pairs]
     if isinstance(model, KineticIsing):
         nodes, lags = model.nodes, list(range(1, model.lags + 1)) if lag is None else [lag]
         cells = cells - [0, lags[0] * len(nodes)]
@@ -104,7 +105,7 @@ def _strongest_by_pixel(cells: Array, coupling: Array, shape: tuple[int, int], s
     highest, lowest = np.zeros((2, *(math.ceil(side / step) for side in shape)))
     np.maximum.at(highest, tuple(cells.T // step), coupling)
     np.minimum.at(lowest, tuple(cells.T // step), coupling)
-    return np.where(highest >= -lowest, highest, lowest)
+    return np.asarray(np.where(highest >= -lowest, highest, lowest))
 
 
 def lattice(spins: Data, shape: tuple[int, int] | None = None, *, columns: int = 10, ax: Axes | None = None) -> Axes:

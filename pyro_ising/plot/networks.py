@@ -11,7 +11,7 @@ from pyro_ising.fitting.recovery import shared_coupling
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.topology import Topology
 from pyro_ising.interop.terms import ModelLike, as_any_model, check_lag
-from pyro_ising.plot.arrows import depths_of, draw_arrows, without_time
+from pyro_ising.plot.arrows import depths_of, draw_arrows, is_own_past, without_time
 from pyro_ising.plot.positions import edge_curves, find_positions, names_below, read_positions, term_centres
 from pyro_ising.plot.style import (
     DASHES,
@@ -89,9 +89,9 @@ def network(
     points = find_positions(graph, strength) if positions is None else read_positions(positions, topology)
     ax = axes_or_new(ax, 6.0, 5.5)
     scale = float(np.clip(5 / np.sqrt(graph.num_nodes), 0.2, 1))
-    strongest = abs(coupling).max(initial=0)
     if isinstance(model, KineticIsing):
         handles = draw_arrows(ax, terms, coupling, points, scale, model.lags > 1)
+        coupling = coupling[~is_own_past(terms, topology.num_nodes)]
     else:
         handles = _draw_lines(ax, graph, coupling, points, scale)
     ax.scatter(points[:, 0], points[:, 1], s=110 * scale**2, c="white", edgecolors=INK, linewidths=scale, zorder=3)
@@ -102,7 +102,7 @@ def network(
         (coupling.min(initial=0), NEGATIVE, DASHES),
     ):
         if value:
-            width = stroke_width(abs(value) / strongest, scale)
+            width = stroke_width(abs(value) / abs(coupling).max(), scale)
             handles.append(
                 Line2D([], [], color=colour, ls=dashes, lw=width, label=f"coupling {value:+.2g}".replace("-", "−"))
             )

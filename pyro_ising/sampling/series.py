@@ -149,18 +149,19 @@ def _run(model: Dynamics, series: Spins, is_given: NDArray[np.bool_], stop: int,
     if not series.size:
         return
     graph, (sets, chains, _, size) = model.graph, series.shape
-    shared = chains, series.reshape(-1, *series.shape[2:]), is_given, model.lags
+    flat = series.reshape(-1, *series.shape[2:])
     coupling, field, streams = _floats(model.coupling), _floats(model.field), _streams(seeds)
     blocking = blocking_for(sets, chains)
 
     def run_alone(start: int, end: int, share: slice) -> None:
         parameters = coupling, field, strips_of(graph, size), streams, bounding
-        step_chains(share.start, share.stop, *shared, start, end, *parameters)
+        step_chains(share.start, share.stop, chains, flat, is_given, model.lags, start, end, *parameters)
 
     def run_blocks(start: int, end: int, share: slice) -> None:
-        words = blocking.words(graph.num_nodes), blocking.words(graph.num_nodes) if bounding else None
+        down, unsure = blocking.words(graph.num_nodes), blocking.words(graph.num_nodes) if bounding else None
         parameters = coupling, blocking.table(coupling), field, blocking.table(field[0]), step_layout_of(graph, size)
-        step_blocks(blocking.blocks[share], *shared, start, end, *words, *parameters, streams)
+        blocks = blocking.blocks[share]
+        step_blocks(blocks, chains, flat, is_given, model.lags, start, end, down, unsure, *parameters, streams)
 
     # The routes round differently, so neither threads nor steps choose between them.
     alone, in_blocks = _route_nanoseconds(model, sets, chains)
