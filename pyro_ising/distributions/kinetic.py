@@ -27,8 +27,8 @@ from pyro_ising.graphs.topology import Topology, TopologyLike
 from pyro_ising.sampling import steady
 from pyro_ising.sampling.sampler import Report
 from pyro_ising.sampling.series import Dynamics
+from pyro_ising.sampling.step_law import lag_matrix, log_transitions
 from pyro_ising.sampling.traceable import under_transform
-from pyro_ising.sampling.transitions import lag_matrix, log_transitions
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_count
 from pyro_ising.utils.devices import common_device, delivered, on_one_device

@@ -16,8 +16,8 @@ from pyro_ising.sampling.kernels import noise
 from pyro_ising.sampling.planner import BASE_BUDGET
 from pyro_ising.sampling.sampler import MixingError, Outcome, Report, indices_of
 from pyro_ising.sampling.series import Dynamics, advanced, continued, step_nanoseconds
+from pyro_ising.sampling.step_law import log_transitions
 from pyro_ising.sampling.transfer import solving_nanoseconds, stationary_law
-from pyro_ising.sampling.transitions import log_transitions
 from pyro_ising.utils.devices import CPU
 from pyro_ising.utils.seeding import random_tensor
 

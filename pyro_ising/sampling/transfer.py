@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from pyro_ising.sampling.series import Dynamics
-from pyro_ising.sampling.transitions import pull_of_past
+from pyro_ising.sampling.step_law import pull_of_past
 from pyro_ising.utils.compiling import entry
 
 MAX_STATE_SPINS = 11
