@@ -31,3 +31,7 @@ def lastfm(artist):
     graph = nx.from_pandas_edgelist(friends, "userID", "friendID")
     users = pd.Index(graph.nodes)
     return graph, pd.Series(users.isin(listens.userID[listens.artistID == ids.id[artist]]), users)
+
+
+def exam():
+    return pd.read_csv(path("exam", "scores.csv"), index_col=0)

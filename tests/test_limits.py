@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyro_ising import Auto, Glauber, Ising, Topology, decimate, fit, lasso, plot, posterior
+from pyro_ising import Auto, Glauber, Ising, Persistent, Topology, decimate, fit, lasso, plot, posterior
 from pyro_ising.graphs import topology
 from pyro_ising.sampling import kernels
 from pyro_ising.utils import threads
@@ -51,6 +51,11 @@ def test_the_cap_holds():
 def test_a_transposed_table_is_refused(estimator, shape):
     with within(0.3, 3), pytest.raises(ValueError, match=r"transposed.*data\.T"):
         estimator(coins(*shape))
+
+
+def test_a_transposed_table_is_refused_with_tied_couplings_too():
+    with within(0.3, 3), pytest.raises(ValueError, match="transposed"):
+        fit(coins(20, 10_000), tied=True)
 
 
 def test_a_wide_table_is_taken_with_a_topology_or_tied_couplings():
@@ -185,9 +190,10 @@ def test_the_entropy_has_the_gradient_of_enumeration():
 
 def test_couplings_that_float64_cannot_resolve_are_refused():
     ising = Ising(Topology.grid(1, 3), 1e17, 0.2)
-    for call in (ising.entropy, ising.marginals, ising.term_moments):
+    for call in (ising.entropy, ising.marginals, ising.term_moments, ising.sample):
         with pytest.raises(ValueError, match=r"limited to .* 1e\+13"):
             call()
+    assert Ising(ising.topology, 1e17, 0.2, likelihood="exact").log_prob(torch.ones(3)).isnan()
 
 
 @pytest.mark.parametrize("sampler", [Auto(), Auto(exact=False), Glauber(3)], ids=repr)
@@ -200,3 +206,8 @@ def test_an_empty_batch_gives_empty_results(sampler):
     small = Ising(Topology.grid(2, 2), torch.zeros(0, 1), likelihood="exact")
     by_set = [ising.entropy(), *ising.log_partition(), ising.log_prob(none), small.log_prob(torch.ones(4))]
     assert {part.shape for part in by_set} == {(0,)}
+    tracked = Ising(
+        GRID, coupling := torch.zeros(0, 1, requires_grad=True), likelihood="estimated", sampler=Persistent(4, 20)
+    )
+    (tracked.log_partition().value + tracked.log_prob(torch.ones(900))).sum().backward()
+    assert coupling.grad.shape == (0, 1)

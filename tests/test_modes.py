@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
@@ -121,7 +122,11 @@ ESTIMATORS = {
     "nodewise": partial(lasso, rule="and"),
     "search": lambda rows: find_interactions(rows, fit(rows)),
     "range": lambda rows: fit(rows[(rows > 0).any(-1)], min_sum=1),
-    "series": partial(decimate, serial=True),
+    "serial": partial(decimate, serial=True),
+    "composite": partial(fit, method="composite"),
+    "lagged": partial(decimate, lags=2),
+    "lagged tap": partial(fit, lags=1, method="tap"),
+    "offsets": lambda rows: decimate(rows.view(10, 100), row_effects=True),
 }
 CALLS |= {name: lambda _, data, each=each: shown(each(data(ROWS))) for name, each in ESTIMATORS.items()}
 
@@ -135,6 +140,15 @@ def rows_of_every_kind(_, data):
     }
     fitted = fit(data(HOLED), **options)
     return *shown(fitted), fitted.slopes, fitted.slopes_se, bootstrap(data(HOLED), fitted, 2).slopes
+
+
+@call
+def series(_, data):
+    fitted = fit(data(HOLED), lags=1, covariates=data(NUMBERS))
+    complete = lasso(data(ROWS), lags=1)
+    test = goodness_of_fit(data(ROWS), complete, statistics.lagged_correlations(2), replicates=19)
+    draws = bootstrap(data(ROWS), complete, 2), posterior(data(ROWS), lags=1, draws=80, method="variational")
+    return *shown(fitted), fitted.model.drive, test.observed, *(each.coupling for each in draws)
 
 
 @call
@@ -201,6 +215,8 @@ def training(parameters, data):
     layer = IsingModule(RING, data(parameters(torch.full((), 0.3, device="cpu"))), hidden=1)
     layer.prune(layer(), 0.2)
     layer.load_state_dict(layer.state_dict())
+    plain = IsingModule(Topology.complete(5), layer.coupling.new_zeros(()))
+    assert plain.decimate(plain(), data(ROWS)) >= 4
     return [layer.loss(layer(), data(ROWS), method) for method in ("exact", "contrastive")]
 
 
@@ -237,7 +253,7 @@ MODES = {
     "autocast": partial(within, partial(torch.autocast, "cpu")),
     "inference mode": partial(within, torch.inference_mode),
 }
-ON_DATA_ALONE = {*ESTIMATORS, "rows_of_every_kind", "comparison", "posteriors"}
+ON_DATA_ALONE = {*ESTIMATORS, "rows_of_every_kind", "series", "comparison", "posteriors"}
 
 
 @cache
@@ -343,3 +359,17 @@ def test_gradients_come_back_to_the_parameters(has_float64):
     for where in ((True, False), (False, True)):
         with placed(*where, has_float64=has_float64) as places:
             assert_close(gradient(*places), expected)
+
+
+def test_float64_on_the_cpu_meets_a_device_without_it(tmp_path):
+    doubles, expected = Ising(RING, np.full(5, 0.3), 0.1), ring(torch.clone).log_prob(ROWS)
+    with second_device(has_float64=False):
+        for ising, rows in ((doubles, move(ROWS)), (ring(move), ROWS.double())):
+            assert_close(ising.log_prob(rows).cpu(), expected)
+            assert ising.sample(given=rows).device == ising.marginals(rows[:2]).device == DEVICE
+            assert goodness_of_fit(rows, ising, statistics.means, replicates=9).null.device == DEVICE
+        assert goodness_of_fit(move(ROWS), fit(ROWS.double()), statistics.means, replicates=9).null.device == DEVICE
+        with DEVICE:
+            assert Ising(RING, np.full(5, 0.3)).sample().device == DEVICE
+            bootstrap(move(ROWS), fit(move(ROWS)), 3).save(tmp_path / "bootstrap")
+    assert load(tmp_path / "bootstrap").coupling.shape == (3, 10)

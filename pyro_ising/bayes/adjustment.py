@@ -19,7 +19,7 @@ from pyro_ising.distributions.ising import Ising
 from pyro_ising.estimation.cells import Cells, Moments, RowBlock
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.design import Design
-from pyro_ising.estimation.lost_information import LostMoments, less_lost
+from pyro_ising.estimation.louis import LostMoments, less_lost
 from pyro_ising.estimation.predictors import DensePredictor
 from pyro_ising.graphs.polynomial import evaluate, local_fields
 from pyro_ising.utils.devices import delivered

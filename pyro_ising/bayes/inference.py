@@ -20,13 +20,14 @@ from pyro_ising.bayes.starting import Start
 from pyro_ising.bayes.tempered import tempered
 from pyro_ising.bayes.variational import precision_entries
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.reading import FITTED_COLUMNS_PER_ROW, read_dataset, require_rows
+from pyro_ising.data.reading import FITTED_WIDTH, TIED_WIDTH, read_dataset, require_rows
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.simulation import one_row_each
 from pyro_ising.estimation.boltzmann import is_affordable
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.likelihood import exact_nanoseconds, require_exact_reach
 from pyro_ising.estimation.resemblance import Gap, measure_gap
+from pyro_ising.estimation.row_effects import require_little_bias
 from pyro_ising.exact.plan import is_cheap
 from pyro_ising.families.binary import BINARY, FamilyLike, require_binary
 from pyro_ising.families.levels import Missing
@@ -68,6 +69,8 @@ def posterior(
     counts: bool | None = None,
     min_sum: int | None = None,
     max_sum: int | None = None,
+    row_effects: bool = False,
+    lags: int = 0,
     positive: Hashable = None,
     missing: Missing = None,
     family: FamilyLike = "binary",
@@ -116,17 +119,17 @@ def posterior(
         weights=weights,
         covariates=covariates,
         clusters=clusters,
-        options=RowOptions(serial, counts, missing, min_sum, max_sum),
+        options=RowOptions(serial, counts, missing, min_sum, max_sum, row_effects, lags),
         positive=positive,
         family=family,
-        columns_per_row=math.inf if tied else FITTED_COLUMNS_PER_ROW,
+        width=TIED_WIDTH if tied else FITTED_WIDTH,
     )
     dataset = _checked(given, tied).to("cpu")
     conditionals = Conditionals.of(dataset, tied=tied, field=field)
     count = 8 if conditionals.size < _MANY_PARAMETERS else 4
     chosen = _choose(method, conditionals, count)
     mixture = mixture_of(prior, conditionals, count)
-    if dataset.rows.are_independent:
+    if dataset.rows.are_independent and not (dataset.lags and dataset.is_incomplete):
         rows = one_row_each(dataset)[0] if chosen == "exchange" else dataset.compressed()
         start = Start(conditionals.with_data(rows), mixture, field_scale, chosen)
     else:
@@ -141,7 +144,9 @@ def posterior(
         draws,
         run.diagnostics,
         point=run.point[0],
-        method=run.method,
+        method="exact"
+        if dataset.lags and run.method == "calibrated" and start.variance_factors is None
+        else run.method,
         prior=prior,
         prior_inclusion=mixture.inclusion if isinstance(mixture, Spikes) else None,
         positive=positive,
@@ -216,6 +221,14 @@ def _checked(data: Dataset, tied: bool) -> Dataset:
 
 def _choose(method: Method, conditionals: Conditionals, chains: int) -> str:
     design = conditionals.design
+    if design.lags:
+        # The conditionals' product is the likelihood, which leaves nothing to calibrate.
+        require_choice("With lags, method", method, ("auto", "exact", "variational"))
+        method = "variational" if method == "variational" else "calibrated"
+    if conditionals.data.has_row_effects:
+        require_choice("With row_effects, method", method, ("auto", "calibrated"))
+        require_little_bias(design.graph, conditionals.data)
+        method = "calibrated"
     if method in ("exact", "exchange", "laplace"):
         require_binary(conditionals.family, f"method={method!r}")
     are_independent = conditionals.data.rows.are_independent

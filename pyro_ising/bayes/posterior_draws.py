@@ -21,8 +21,10 @@ from pyro_ising.estimation.resemblance import Gap, measure_gap
 from pyro_ising.estimation.separation import empty_cells
 from pyro_ising.fitting.draws import ParameterDraws
 from pyro_ising.fitting.fitted import FitWarning
+from pyro_ising.fitting.kinetic_models import kinetic_model
 from pyro_ising.fitting.notes import on_withheld_rows
 from pyro_ising.graphs.topology import Label, Term
+from pyro_ising.sampling.series import Dynamics
 from pyro_ising.utils.arguments import preview
 from pyro_ising.utils.modes import on_demand, plain_modes
 
@@ -59,26 +61,30 @@ class Posterior(ParameterDraws):
     is_stranded: bool = False  # whether the true likelihood was then out of reach
 
     @property
-    def draws(self) -> Ising:
+    def draws(self) -> Ising | Any:
         """The draws as a batch of models."""
         return self.draws_for(self.data)
 
     @plain_modes()
-    def draws_for(self, data: Dataset) -> Ising:
+    def draws_for(self, data: Dataset) -> Ising | Any:
         """The same at these data's covariates."""
+        if data.lags:
+            return kinetic_model(self.conditionals.with_data(data), self._draws)
         field = data.as_result(self.conditionals.with_data(data).field(self._draws))
         coupling = self.coupling[:, None].to(field)
-        parameters = (coupling, field) if data.varies_by_row else (coupling[:, 0], field[:, 0])
+        parameters = (coupling, field) if data.has_fields_by_row else (coupling[:, 0], field[:, 0])
         return distribution_of(data.family)(self.topology, *parameters)
 
     @on_demand
-    def model(self) -> Ising:
+    def model(self) -> Ising | Any:
         """The posterior mean. Under `SpikeAndSlab`, the median-probability model: the terms that most draws include.
 
         Where that model's draws wouldn't resemble the rows, it is the posterior's mode on the same terms.
         """
         coupling = self.design.coupling(self.point)
         kept = coupling.nonzero()[:, 0]
+        if self.design.lags:
+            return kinetic_model(self.conditionals.restricted(kept), self.point[self.design.positions(kept)])
         topology = self.topology.with_graph(self.design.restricted(kept).graph)
         return distribution_of(self.data.family)(
             topology, self.data.as_result(coupling[kept]), self._field_of(self.point)
@@ -159,6 +165,10 @@ class Posterior(ParameterDraws):
         vars(self).update(constant=constant, separated=separated, notes=notes)
         return self
 
+    def dynamics_for(self, data: Dataset) -> Dynamics:
+        """With lags, a parameter set for each draw."""
+        return self.conditionals.with_data(data).dynamics(self._draws)
+
     def _to_save(self, with_rows: bool) -> Self:
         return super()._to_save(with_rows).knowing(self.constant, self.separated, self.notes)
 
@@ -170,8 +180,8 @@ class Posterior(ParameterDraws):
 
     def __repr__(self) -> str:
         lines = [
-            f"Posterior by the {self.method} method: {self.topology.num_nodes} nodes, {self.topology.num_terms} terms, "
-            f"{self.data.describe()}.",
+            f"Posterior by the {self.method} method: {self.design.num_responses} nodes, "
+            f"{self.topology.num_terms} terms, {self.data.describe()}.",
             f"{self.num_draws} draws from {len(self.records)} chains, with R-hat at most {self.r_hat.max():.3f} and "
             f"at least {self.ess.min():.0f} effective.",
         ]
@@ -228,7 +238,11 @@ class Posterior(ParameterDraws):
 
     @property
     def _nodes(self) -> list[str]:
-        return [str(node) for node in self.topology.nodes] if self.design.per_node else ["all nodes"]
+        return (
+            [str(node) for node in (self.data.series or self.data).topology.nodes]
+            if self.design.per_node
+            else ["all nodes"]
+        )
 
     @on_demand
     def _evidence(self) -> dict[str, Tensor]:

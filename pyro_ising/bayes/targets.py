@@ -84,11 +84,7 @@ class Calibrated(Target):
 
     def __init__(self, conditionals: Conditionals, pilot: Variational, variance_factors: Tensor | None) -> None:
         super().__init__(pilot.centre)
-        simulated = _simulated_rows(conditionals, self.centre)
-        curvature, covariance = simulated.with_dtype(torch.float32).moments(self.centre)
-        # Where hardly any simulated spin moves, these few imagined flips give the ratio of weak couplings, 2.
-        floor = torch.diag(8 * simulated.data.weights[0, 0] + 1e-5 * curvature.diagonal())
-        curvature, covariance = curvature + floor, covariance + 2 * floor
+        curvature, covariance = _sandwich_moments(conditionals, self.centre)
         if variance_factors is not None:
             # The V under which each parameter's standard error is so much wider, and their correlations stay.
             widening = torch.linalg.solve(curvature, variance_factors.sqrt()[:, None] * curvature).T
@@ -192,6 +188,18 @@ class Exchanged(Target):
     def _gradient(self, theta: Tensor) -> Tensor:
         """The Gaussian's own, so that the remainder exerts no force."""
         return self._slope + (theta - self.centre) @ self.precision
+
+
+def _sandwich_moments(conditionals: Conditionals, theta: Tensor) -> tuple[Tensor, Tensor]:
+    if conditionals.design.lags:  # a true likelihood, for which the two are the same
+        curvature = conditionals.curvature(theta)[0]
+        curvature += torch.diag(0.1 + 1e-5 * curvature.diagonal())
+        return curvature, curvature
+    simulated = _simulated_rows(conditionals, theta)
+    curvature, covariance = simulated.with_dtype(torch.float32).moments(theta)
+    # Where hardly any simulated spin moves, these few imagined flips give the ratio of weak couplings, 2.
+    floor = torch.diag(8 * simulated.data.weights[0, 0] + 1e-5 * curvature.diagonal())
+    return curvature + floor, covariance + 2 * floor
 
 
 def _times(theta: Tensor, matrix: Tensor) -> Tensor:

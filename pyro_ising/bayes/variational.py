@@ -30,7 +30,10 @@ def precision_entries(design: Design) -> int:
     """About how many numbers the precision holds."""
     if design.tied or (design.field_shape[0] and not design.per_node):
         return design.size**2
-    widths = np.bincount(design.graph.members, minlength=design.graph.num_nodes) + design.field_shape[0]
+    widths = (
+        np.bincount(design.graph.members, minlength=design.graph.num_nodes)[: design.num_responses]
+        + design.field_shape[0]
+    )
     return int(widths @ widths)
 
 
@@ -65,7 +68,11 @@ def _counts(design: Design, data: Dataset) -> tuple[Tensor, Tensor]:
     """
     graph = design.graph
     nodes = column_shares(data).clamp(min=_LEAST_SHARE)
-    by_term = torch.from_numpy(graph.member_terms).bincount(nodes[graph.members]), observed_shares(graph, data)[0]
+    nodes = nodes[: design.num_responses]
+    by_term = (
+        torch.from_numpy(graph.member_terms).bincount(design.on_all_nodes(nodes)[graph.members]),
+        observed_shares(graph, data)[0],
+    )
     counted, seen = (design.coupling_of_term.bincount(values.clamp(min=_LEAST_SHARE)) for values in by_term)
     return nodes, counted / seen
 

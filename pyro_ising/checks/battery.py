@@ -19,7 +19,7 @@ from pyro_ising.distributions.ising import Ising
 from pyro_ising.fitting.parameter_result import parameter_name
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.sampler import Sampler
-from pyro_ising.utils.devices import CPU
+from pyro_ising.utils.devices import CPU, delivered
 from pyro_ising.utils.modes import callers_default_device
 
 
@@ -93,7 +93,7 @@ class Battery:
 
     def _evaluate(self, statistic: Statistic, tables: Tensor) -> Tensor:
         with self._as_the_caller():
-            values = torch.as_tensor(statistic(tables.to(self._device))).to(tables.device)
+            values = torch.as_tensor(statistic(delivered(tables, self._device))).to(tables.device)
         is_table = isinstance(statistic, TableStatistic) or values.shape[:2] != tables.shape[:2]
         if values.shape[:1] != tables.shape[:1] or values.dim() > 3 - is_table:
             raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from pyro_ising.checks.matching import MOST_CELLS, SMALL_CELLS, matched_null
 from pyro_ising.checks.multilinear import Statistics
 from pyro_ising.checks.ranking import LEVEL, Caveat, Ranked, impossible, is_extreme, two_sided_p_value
 from pyro_ising.checks.regression import Calibration
+from pyro_ising.checks.series_checks import SeriesCheck, dynamics_of
 from pyro_ising.checks.widening import widened
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.data.imputation import impute
@@ -24,6 +25,7 @@ from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.distributions.batching import Batch
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.estimation.covariance import LEAST_ROWS
 from pyro_ising.families.levels import Missing
 from pyro_ising.fitting.fitted import Fit
@@ -112,7 +114,7 @@ class GoodnessOfFit(Ranked):
 @torch.no_grad()
 def goodness_of_fit(
     data: Data,
-    fitted: Fit | Ising,
+    fitted: Fit | Ising | KineticIsing,
     statistic: Statistics,
     *,
     replicates: int = 999,
@@ -132,6 +134,9 @@ def goodness_of_fit(
 
     A small tied fit gets the exact conditional test, whose replicates have the data's sufficient statistics. Other
     fits get replicates that a regression has moved to those statistics.
+
+    With lags, whole series are simulated from the data's first steps, and regressed on the likelihood's score.
+    With row effects, the parameters are taken as known.
 
     If k replicates are at least as far out as the data on their side, `p = min(2·(1 + k) / (1 + replicates), 1)`.
 
@@ -170,6 +175,10 @@ def goodness_of_fit(
         RowOptions(serial, counts, missing, min_sum, max_sum),
         positive,
     )
+    is_calibrated = method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size > 0
+    if real.lags:
+        return _of_a_series(fitted, real, statistic, is_calibrated, replicates, executor)
+    assert not isinstance(fitted, KineticIsing)
     stand_ins = representative_rows(real)
     model, observed = _model_of(fitted, real, stand_ins.origins), stand_ins.data
     source = Batch(model.topology.hypergraph, model.coupling, model.field).model.detach()
@@ -177,7 +186,7 @@ def goodness_of_fit(
         # A table that the model has completed is a draw from it, if it is right. An average of several isn't.
         observed = impute(source, observed, sampler=model.sampler)
     battery = Battery(statistic, model, observed.spins, real.result_device)
-    if method == "calibrated" and isinstance(fitted, Fit) and fitted.design.size:
+    if is_calibrated and isinstance(fitted, Fit) and not real.has_row_effects:
         outcome, conditionals = (
             _calibrated(fitted, observed, battery, replicates, sampler, executor),
             fitted.conditionals,
@@ -213,6 +222,20 @@ def rejected_by_mple(fitted: Fit, critical_coupling: float) -> Tensor:
     return (fitted.estimate.theta[:, 0].view(fitted.data.batch_shape) > critical_coupling).to(fitted.data.result_device)
 
 
+def _of_a_series(
+    fitted: Any, data: Dataset, statistic: Statistics, is_calibrated: bool, count: int, executor: Executor | None
+) -> GoodnessOfFit:
+    is_fit = isinstance(fitted, Fit)
+    model = fitted.conditionals.with_data(data).dynamics(fitted.estimate.theta) if is_fit else dynamics_of(fitted, data)
+    check = SeriesCheck(statistic, model, data)
+    if is_calibrated:
+        null = check.calibrated_values(fitted.conditionals, fitted.estimate, count, executor)
+    else:
+        null = check.values(count, executor)
+    observed, null = data.as_result(check.battery.observed), data.as_result(check.battery.shaped(null))
+    return GoodnessOfFit(observed, null, is_calibrated, check.battery.names, data.coding)
+
+
 def _calibrated(
     fitted: Fit, data: Dataset, battery: Battery, count: int, sampler: Sampler | None, executor: Executor | None
 ) -> GoodnessOfFit:
@@ -239,14 +262,18 @@ def _calibrated(
     return outcome(*matched_null(fitted, data, battery, count, sampler, executor))
 
 
-def _read(data: Data, fitted: Fit | Ising, given: PerRow, options: RowOptions, positive: Hashable) -> Dataset:
+def _read(
+    data: Data, fitted: Fit | Ising | KineticIsing, given: PerRow, options: RowOptions, positive: Hashable
+) -> Dataset:
     if isinstance(fitted, Fit):
         positive = fitted.recipe.positive if positive is None else positive
         return read_one_like(fitted.data, positive, data, given.weights, given.clusters, options)
-    if not isinstance(fitted, Ising):
+    if isinstance(fitted, KineticIsing):
+        options = replace(options, lags=fitted.lags)
+    elif not isinstance(fitted, Ising):
         raise TypeError(f"fitted must be a Fit or an Ising, got {type(fitted).__name__}.")
     observed = read_dataset(data, fitted.topology, **given._asdict(), options=options, positive=positive)
-    if len(observed.spins) > 1 or fitted.batch_shape not in ((), observed.spins.shape[1:2]):
+    if len(observed.spins) > 1 or fitted.batch_shape not in ((), () if observed.lags else observed.spins.shape[1:2]):
         raise ValueError(
             f"A test takes one data set and one model, or one for each row, but got {len(observed.spins)} data sets "
             f"and a model of batch shape {tuple(fitted.batch_shape)}. Loop over the batch."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from pyro_ising.bayes.posterior_draws import Posterior
 from pyro_ising.checks.battery import Battery
 from pyro_ising.checks.multilinear import Statistics
 from pyro_ising.checks.ranking import Ranked, two_sided_p_value
+from pyro_ising.checks.series_checks import SeriesCheck, dynamics_of
 from pyro_ising.checks.widening import widened
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.data.imputation import impute
@@ -23,9 +24,11 @@ from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.families.levels import Missing
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.parameters import Parameters
+from pyro_ising.sampling.series import Dynamics
 from pyro_ising.utils.executors import require_executor
 from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import with_batch_axes
@@ -74,7 +77,7 @@ class PredictiveCheck(Ranked):
 @torch.no_grad()
 def posterior_predictive(
     data: Data,
-    post: Posterior | Ising,
+    post: Posterior | Ising | KineticIsing,
     statistic: Statistics,
     *,
     weights: Data = None,
@@ -116,7 +119,15 @@ def posterior_predictive(
     if isinstance(post, Posterior):
         positive = post.positive if positive is None else positive
         dataset, conditionals = read_one_like(post.data, positive, data, weights, clusters, options), post.conditionals
+        if dataset.lags:
+            return _of_a_series(post.dynamics_for(dataset), dataset, statistic, executor)
         post = post.draws_for(dataset)
+    elif isinstance(post, KineticIsing) and len(post.batch_shape) == 1:
+        options = replace(options, lags=post.lags)
+        dataset = read_dataset(
+            data, post.topology, weights=weights, clusters=clusters, options=options, positive=positive
+        )
+        return _of_a_series(dynamics_of(post, dataset), dataset.beside(post.field), statistic, executor)
     elif isinstance(post, Ising):
         dataset = read_dataset(
             data, post.topology, weights=weights, clusters=clusters, options=options, positive=positive
@@ -126,6 +137,7 @@ def posterior_predictive(
             f"post must be a Posterior or an Ising with a batch of draws, got {type(post).__name__}. "
             'Build one from samples as in Ising(topology, samples["coupling"], samples["field"]).'
         )
+    assert isinstance(post, Ising)
     post, shape = post.to(dataset.spins.device), post.batch_shape
     if len(dataset.spins) > 1 or not shape or shape[0] < 2 or shape[1:] not in ((), (1,), dataset.spins.shape[1:2]):
         raise ValueError(
@@ -144,6 +156,12 @@ def posterior_predictive(
     replicated = widened(torch.cat(values), battery, dataset, stand_ins, conditionals)
     replicated = dataset.as_result(battery.shaped(replicated))
     return PredictiveCheck(dataset.as_result(battery.observed), replicated, battery.names, observed.coding)
+
+
+def _of_a_series(draws: Dynamics, data: Dataset, statistic: Statistics, executor: Executor | None) -> PredictiveCheck:
+    check = SeriesCheck(statistic, draws, data)
+    replicated = data.as_result(check.battery.shaped(check.values(draws.num_sets, executor)))
+    return PredictiveCheck(data.as_result(check.battery.observed), replicated, check.battery.names, data.coding)
 
 
 def _completed(draws: Ising, data: Dataset) -> Tensor:

@@ -8,11 +8,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from pyro_ising.checks.multilinear import TableStatistic
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.polynomial import term_products
 from pyro_ising.graphs.topology import Topology
+from pyro_ising.utils.arguments import require_count
 
-__all__ = ["active_counts", "means", "pair_correlations", "triplet_correlations"]
+__all__ = ["active_counts", "lagged_correlations", "means", "pair_correlations", "triplet_correlations"]
 
 MAX_CORRELATIONS = 2_000_000
 
@@ -55,6 +57,25 @@ def active_counts(spins: Tensor) -> Tensor:
         tensor([0., 1., 0.])
     """
     return torch.nn.functional.one_hot((spins > 0).sum(-1), spins.shape[-1] + 1).to(spins.dtype)
+
+
+def lagged_correlations(lag: int) -> TableStatistic:
+    """The mean of `x_v(t)·x_u(t − lag)` over a series, for each v and then each u. The means are not subtracted.
+
+    A kinetic fit matches those of its own lags, so a longer one tests it.
+
+    Examples:
+        >>> statistics.lagged_correlations(1)(torch.tensor([[1.0, 1.0], [-1.0, 1.0]]))
+        tensor([-1., -1.,  1.,  1.])
+    """
+    lag = require_count("lag", lag)
+
+    def correlations(series: Tensor) -> Tensor:
+        return (series[..., lag:, :].mT @ series[..., :-lag, :]).flatten(-2) / (series.shape[-2] - lag)
+
+    statistic = TableStatistic(correlations)
+    vars(statistic).update(__name__=f"correlations_at_lag_{lag}")
+    return statistic
 
 
 def _mean_pairs(tables: Tensor) -> Tensor:

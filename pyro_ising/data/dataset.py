@@ -20,7 +20,7 @@ from pyro_ising.graphs.topology import Topology
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.sampling.simulators import Simulator, simulator_for
 from pyro_ising.sampling.sum_range import SumRange
-from pyro_ising.utils.devices import CPU, device_for_doubles
+from pyro_ising.utils.devices import CPU, delivered, device_for_doubles
 
 _NO_OPTIONS, _PLAIN_ROWS = RowOptions(), Rows()
 
@@ -88,6 +88,9 @@ class Dataset:
     design_effect: float = 1.0  # by how much the rows' dependence multiplies a typical coupling's variance
     by_set: tuple[tuple[int, float], ...] = ()  # in a batch, each one's block length and design effect
     dependence: RowDependence | None = None
+    series: Dataset | None = None  # if the rows are transitions, the table that they were cut from
+    steps: Tensor | None = None  # and for each row, `(rows, 1 + lags)`, which of its rows they hold
+    has_unlisted_pairs: bool = False  # every pair is a candidate, though the topology has no terms
     home: torch.device | None = None  # where results go, if that isn't where these are worked on
 
     @property
@@ -96,7 +99,9 @@ class Dataset:
 
     def as_result(self, values: Tensor) -> Tensor:
         """A copy in the table's own precision, on the device that it came from."""
-        return values.to(self.spins.dtype, copy=True, memory_format=torch.contiguous_format).to(self.result_device)
+        return delivered(
+            values.to(self.spins.dtype, copy=True, memory_format=torch.contiguous_format), self.result_device
+        )
 
     @property
     def size(self) -> Tensor:
@@ -107,6 +112,17 @@ class Dataset:
     def effective_size(self) -> Tensor:
         """How many independent observations each data set is worth."""
         return self.size / self.design_effect
+
+    def typical_terms(self, most: int = 256) -> Hypergraph:
+        """Few enough of the candidates, evenly spread."""
+        graph = self.topology.hypergraph
+        if self.has_unlisted_pairs:
+            return Hypergraph.from_tables(
+                graph.num_nodes, np.linspace(0, graph.num_nodes - 1, 2 * most).astype(int).reshape(2, -1).T
+            )
+        return graph.select_terms(
+            np.linspace(0, graph.num_terms - 1, min(graph.num_terms, most)).round().astype(np.int64)
+        )
 
     @property
     def sum_range(self) -> SumRange | None:
@@ -129,6 +145,19 @@ class Dataset:
         return (
             self.weights.new_ones(graph.num_terms) if self.dependence is None else self.dependence.term_factors(graph)
         )
+
+    @property
+    def lags(self) -> int:
+        """How many steps before its own each row also holds, after its own cells."""
+        return 0 if self.series is None else self.options.lags or 0
+
+    @property
+    def has_row_effects(self) -> bool:
+        return bool(self.options.row_effects)
+
+    @property
+    def has_fields_by_row(self) -> bool:
+        return self.varies_by_row or (self.has_row_effects and not self.withheld)
 
     @property
     def varies_by_row(self) -> bool:
@@ -169,9 +198,10 @@ class Dataset:
         """The size of the first data set, and what it lacks."""
         if self.withheld:
             return self.withheld.description
-        size, cells = float(self.size[0]), float(self.weights[0] @ self.spins[0].isnan().sum(-1).double())
+        table, unit = self.series or self, "transition" if self.lags else "observation"
+        size, cells = float(self.size[0]), float(table.weights[0] @ table.spins[0].isnan().sum(-1).double())
         parts = [
-            f"{size:{'g' if size < 1e5 else '.0f'}} observation{'s' * (size != 1)}",
+            f"{size:{'g' if size < 1e5 else '.0f'}} {unit}{'s' * (size != 1)}",
             *[f" with {round(cells):g} missing cells"] * bool(cells),
         ]
         parts += [", kept for having {} to {} spins up".format(*self.sum_range)] if self.sum_range else []
@@ -198,12 +228,15 @@ class Dataset:
         withheld = Withheld(
             self.describe(), self.is_weighted, self.varies_by_row, self.rows.clusters is not None, self.spins.shape[1]
         )
-        return replace(self.select_rows(torch.arange(0)), withheld=withheld, rows=Rows(doubt=self.rows.doubt))
+        series, rows = self.series and self.series.to_save(False), Rows(doubt=self.rows.doubt)
+        return replace(self.select_rows(torch.arange(0)), withheld=withheld, rows=rows, series=series)
 
     def select(self, sets: slice) -> Dataset:
         spins = self.spins[sets]
         weights = self.weights if len(self.weights) == 1 else self.weights[sets]
         selected = replace(self, spins=spins, weights=weights, batch_shape=spins.shape[:1], by_set=self.by_set[sets])
+        if self.series is not None and len(self.series.spins) > 1:
+            selected = replace(selected, series=self.series.select(sets))
         if len(selected.by_set) != 1:
             return selected
         ((block_length, effect),) = selected.by_set
@@ -212,7 +245,12 @@ class Dataset:
     def to(self, device: str | torch.device) -> Dataset:
         covariates = self.covariates and self.covariates._replace(values=self.covariates.values.to(device))
         spins, weights = self.spins.to(device), self.weights.to(device)
-        return replace(self, spins=spins, weights=weights, covariates=covariates, rows=self.rows.to(device))
+        moved = replace(self, spins=spins, weights=weights, covariates=covariates, rows=self.rows.to(device))
+        return replace(
+            moved,
+            series=self.series and self.series.to(device),
+            steps=None if self.steps is None else self.steps.to(device),
+        )
 
     def beside(self, parameter: Tensor) -> Dataset:
         """These data where a model's parameter is, unless they were on a device themselves."""
@@ -225,7 +263,10 @@ class Dataset:
         if covariates is not None and self.varies_by_row:
             covariates = covariates._replace(values=covariates.values[rows])
         spins, weights = self.spins[:, rows], self.weights[:, rows]
-        return replace(self, spins=spins, weights=weights, covariates=covariates, rows=_PLAIN_ROWS, by_set=())
+        steps = None if self.steps is None else self.steps[rows]
+        return replace(
+            self, spins=spins, weights=weights, covariates=covariates, rows=_PLAIN_ROWS, by_set=(), steps=steps
+        )
 
     def reweighted(self, weights: Tensor) -> Dataset:
         """A batch with one data set's rows under each of these weights, `(data sets, rows)`."""
@@ -255,6 +296,8 @@ class Dataset:
 
     def compressed(self) -> Dataset:
         """Equal rows merged into one with their total weight. Strongly coupled data have few distinct rows."""
+        if self.lags and self.is_incomplete:  # where what a row lacks depends on its neighbours
+            return self
         if len(self.spins) > 1 and not (self.spins.stride(0) or self.rows.are_independent or self.varies_by_row):
             # Resamples of dependent rows share one table, which couldn't be merged before they were drawn.
             first, merged = distinct_rows(self.spins[0])
@@ -270,9 +313,7 @@ class Dataset:
         first, merged = distinct_rows(data.spins[0])
         if len(first) == len(merged):
             return data
-        return replace(
-            data, spins=data.spins[:, first], weights=merged.bincount(data.weights[0])[None], rows=_PLAIN_ROWS
-        )
+        return replace(data.select_rows(first), weights=merged.bincount(data.weights[0])[None])
 
 
 class DistinctRows(NamedTuple):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,16 +22,24 @@ from pyro_ising.data.per_row import (
 from pyro_ising.data.rows import RowOptions, Rows
 from pyro_ising.data.selected_sums import with_sums_checked
 from pyro_ising.data.serial import with_dependence_measured
+from pyro_ising.data.transitions import as_transitions
 from pyro_ising.families.binary import BINARY, FamilyLike, as_family
 from pyro_ising.families.family import Family
 from pyro_ising.graphs.columns import Data, occurrences
+from pyro_ising.graphs.lags import all_lagged_pairs, lagged_topology, present_nodes
 from pyro_ising.graphs.topology import Topology, TopologyLike, as_topology
 from pyro_ising.utils.arguments import preview
 from pyro_ising.utils.devices import for_doubles
 
-# Columns for each row, up to which all pairs are estimated, and up to which some are selected.
-FITTED_COLUMNS_PER_ROW, SELECTED_COLUMNS_PER_ROW = 10, 50
-_NEVER_TOO_WIDE = 500
+
+class Width(NamedTuple):
+    """How many columns a table may have for all its pairs to be taken: so many, or so many for each row."""
+
+    always: int
+    per_row: int
+
+
+FITTED_WIDTH, SELECTED_WIDTH, TIED_WIDTH = Width(500, 10), Width(500, 50), Width(4000, 10)
 
 
 def read_dataset(
@@ -43,11 +52,44 @@ def read_dataset(
     options: RowOptions | None = None,
     positive: Hashable = None,
     family: FamilyLike = BINARY,
-    columns_per_row: float = math.inf,
+    width: Width | None = None,
+    needs_list: Callable[[int, int], bool] = lambda pairs, rows: True,
 ) -> Dataset:
-    """`columns_per_row` is the most that a wide table may have, if all its pairs are to be fitted."""
-    table = read_table(data, topology, positive, as_family(family), options or RowOptions(), False, columns_per_row)
+    """The last two are for a table without a topology: how wide it may be, and whether its pairs are listed."""
+    options = options or RowOptions()
+    if options.lags:
+        return _read_series(data, topology, positive, as_family(family), options, (weights, covariates, clusters))
+    table = read_table(data, topology, positive, as_family(family), options)
+    if topology is None:
+        _, rows, columns = table.spins.shape
+        _refuse_transposed(rows, columns, width)
+        is_listed = needs_list(math.comb(columns, 2), rows)
+        table = (
+            replace(table, topology=Topology.complete(table.topology.nodes))
+            if is_listed
+            else replace(table, has_unlisted_pairs=True)
+        )
     return ready_to_fit(with_per_row(table, data, weights, covariates, clusters))
+
+
+def _read_series(
+    data: Data,
+    topology: TopologyLike | None,
+    positive: Hashable,
+    family: Family,
+    options: RowOptions,
+    per_row: tuple[Data, Data, Data],
+) -> Dataset:
+    terms = None if topology is None else lagged_topology(topology, options.lags)
+    series = read_table(data, terms and Topology(present_nodes(terms), []), positive, family, options)
+    if terms is None:
+        _refuse_transposed(series.spins.shape[1], series.spins.shape[2], FITTED_WIDTH)
+        terms = all_lagged_pairs(series.topology.nodes, options.lags or 1)
+    return transitions_to_fit(ready_to_fit(with_per_row(series, data, *per_row)), terms)
+
+
+def transitions_to_fit(series: Dataset, topology: Topology) -> Dataset:
+    return with_dependence_measured(as_transitions(series, topology))
 
 
 def read_table(
@@ -57,18 +99,15 @@ def read_table(
     family: Family,
     options: RowOptions,
     rows_are_networks: bool = False,
-    columns_per_row: float = math.inf,
 ) -> Dataset:
-    """The cells alone, with a weight of 1 for each row."""
+    """The cells alone, with a weight of 1 for each row, and no terms but those given."""
     topology = None if topology is None else as_topology(topology)
     table = family.read(data, topology, positive, options.missing)
     is_single_network = table.values.dim() == 1 or (rows_are_networks and table.values.dim() == 2)
     spins = for_doubles(table.values[..., None, :] if is_single_network else table.values)
-    if topology is None:
-        _refuse_transposed(spins.shape[-2], spins.shape[-1], columns_per_row)
     is_frame = hasattr(data, "columns") and hasattr(data, "index") and not is_single_network
     return Dataset(
-        topology or Topology.complete(table.labels),
+        topology or Topology(table.labels, []),
         spins.reshape(-1, *spins.shape[-2:]),
         spins.new_ones(1, spins.shape[-2], dtype=torch.float64),
         None,
@@ -82,12 +121,12 @@ def read_table(
     )
 
 
-def _refuse_transposed(rows: int, columns: int, columns_per_row: float) -> None:
-    if columns > (limit := max(_NEVER_TOO_WIDE, columns_per_row * rows)):
+def _refuse_transposed(rows: int, columns: int, width: Width | None) -> None:
+    if width and columns > (limit := max(width.always, width.per_row * rows)):
         raise ValueError(
             f"data has {rows:,} row{'s' * (rows != 1)} and {columns:,} columns. Should it be transposed? Rows are "
             f"observations and columns are nodes, so if it should, pass data.T. With so few rows, all the pairs are "
-            f"taken for up to {limit:,.0f} columns. If the table is the right way round, pass a topology."
+            f"taken for up to {limit:,} columns. If the table is the right way round, pass a topology."
         )
 
 
@@ -100,10 +139,12 @@ def with_per_row(table: Dataset, data: Data, weights: Data, covariates: Data, cl
         )
     if covariates is not None:
         table = replace(table, covariates=read_covariates(covariates, data, table.topology, table.spins))
+    counted = occurrences(data)
     if weights is None:
-        counted = occurrences(data)
         return table if counted is None else replace(table, weights=table.weights.new_tensor(counted.tolist())[None])
     counts, spins, shape = read_weights(weights, data, _empty_rows(table)).to(device), table.spins, table.batch_shape
+    if counted is not None and counts.tolist() != counted.tolist():
+        raise ValueError("data counts its own rows in num_occurrences. To weigh them otherwise, pass as_spins(data).")
     if counts.dim() > 1:
         shape = torch.broadcast_shapes(shape, counts.shape[:-1])
         spins, counts = spins.view(*table.batch_shape, rows, nodes).expand(*shape, -1, -1), counts.expand(*shape, -1)
@@ -124,7 +165,7 @@ def ready_to_fit(data: Dataset) -> Dataset:
         )
     if data.covariates is not None:
         data = replace(data, covariates=checked_covariates(data.covariates, data.weights.mean(0)))
-    return with_sums_checked(with_dependence_measured(data))
+    return data if data.options.lags else with_sums_checked(with_dependence_measured(data))
 
 
 def _empty_rows(data: Dataset) -> Tensor:
@@ -143,6 +184,8 @@ def _without_empty_rows(data: Dataset) -> Dataset:
             f"data has no value at all in the columns {preview([data.topology.nodes[node] for node in never])}. "
             "Drop them."
         )
+    if data.options.lags:  # where an empty row is a step all the same
+        return data
     spins = data.spins.masked_fill(is_empty[..., None], data.filler)
     return replace(data, spins=spins, weights=weights, empty_rows=int(is_empty[0].sum()))
 

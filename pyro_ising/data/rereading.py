@@ -12,9 +12,10 @@ from torch import Tensor
 
 from pyro_ising.data.dataset import Covariates, Dataset, Withheld, covariate_moments
 from pyro_ising.data.per_row import checked_covariates, read_covariates
-from pyro_ising.data.reading import read_table, ready_to_fit, with_per_row
+from pyro_ising.data.reading import read_table, ready_to_fit, transitions_to_fit, with_per_row
 from pyro_ising.data.row_identity import is_rearranged, origins_of, same_subjects
 from pyro_ising.data.rows import RowOptions, Rows
+from pyro_ising.data.transitions import as_transitions
 from pyro_ising.families.binary import BINARY
 from pyro_ising.families.levels import read_missing
 from pyro_ising.graphs.columns import Data
@@ -32,6 +33,9 @@ class PerRow(NamedTuple):
 
 def read_like(own: Dataset, positive: Hashable, data: Data, given: PerRow, *, to_fit: bool = True) -> Dataset:
     """Rows that aren't `to_fit` a model are only scored, so they needn't show every column or covariate vary."""
+    if own.series is not None:
+        series = read_like(own.series, positive, data, given, to_fit=to_fit)
+        return (transitions_to_fit if to_fit else as_transitions)(series, own.topology)
     if to_fit:
         table = _read_cells(own, positive, data)
         dataset = _completed(own, table, data, given)
@@ -40,16 +44,24 @@ def read_like(own: Dataset, positive: Hashable, data: Data, given: PerRow, *, to
         return dataset
     # Naming blanks as missing lets a few rows of only ones and blanks pass, which would be tick boxes in a whole table.
     lenient = replace(own, options=replace(own.options, missing=read_missing(own.options.missing) | {None}))
-    return _for_scoring(own, _read_cells(lenient, positive, data), data, given.covariates)
+    table = _read_cells(lenient, positive, data)
+    if given.clusters is not None:
+        table = with_per_row(table, data, None, None, given.clusters)
+    elif own.rows.clusters is not None and own.options.lags and (origins := origins_of(own, table)) is not None:
+        table = replace(table, rows=replace(table.rows, clusters=own.rows.clusters[origins]))
+    return _for_scoring(own, table, data, given.covariates)
 
 
 def read_second_group(first: Dataset, positive: Hashable, data: Data, given: PerRow) -> Dataset:
     """Another table in the user's own coding, whose rows inherit nothing even if they share an index."""
+    if first.series is not None:
+        return transitions_to_fit(read_second_group(first.series, positive, data, given), first.topology)
     plain = replace(first, weights=torch.ones_like(first.weights), rows=Rows(), design_effect=1.0)
     return _completed(plain, _read_cells(plain, positive, data, may_be_draws=False), data, given)
 
 
 def was_read_from(own: Dataset, positive: Hashable, data: Data) -> bool:
+    own = own.series or own
     return is_rearranged(own, _read_cells(own, positive, data, may_be_draws=False))
 
 
@@ -62,6 +74,9 @@ def read_one_like(
     options: RowOptions | None = None,
 ) -> Dataset:
     """One data set to examine a single fit to `own` with. Those same rows, in any order, are `own`."""
+    if own.series is not None:
+        series = read_one_like(own.series, positive, data, weights, clusters, options)
+        return own if series is own.series else transitions_to_fit(series, own.topology)
     changed = {name: value for name, value in vars(options or RowOptions()).items() if value is not None}
     own = replace(own, options=replace(own.options, **changed)) if changed else own
     table = _read_cells(own, positive, data)
@@ -70,7 +85,7 @@ def read_one_like(
             f"This takes one fit and one data set, but the fit has batch shape {tuple(own.batch_shape)} and data "
             f"has {tuple(table.batch_shape) or np.shape(weights)[:-1]}. Loop over the batch."
         )
-    if weights is None and clusters is None and not changed and is_rearranged(own, table):
+    if weights is None and clusters is None and not changed and _are_own_rows(own, table):
         return own if own.home == table.home else replace(own, home=table.home)
     dataset = _completed(own, table, data, PerRow(weights, None, clusters))
     if own.withheld:
@@ -79,6 +94,14 @@ def read_one_like(
         return dataset
     # In the fit's own units, so that estimates can be set side by side.
     return replace(dataset, covariates=dataset.covariates._replace(moments=covariate_moments(own.covariates)))
+
+
+def _are_own_rows(own: Dataset, table: Dataset) -> bool:
+    if own.options.lags:  # where the order is the data
+        return own.spins.shape == table.spins.shape and torch.equal(
+            own.spins.nan_to_num(), table.spins.nan_to_num().to(own.spins)
+        )
+    return is_rearranged(own, table)
 
 
 def _require_withheld(withheld: Withheld, given: PerRow) -> None:
@@ -92,7 +115,12 @@ def _read_cells(own: Dataset, positive: Hashable, data: Data, may_be_draws: bool
     def read(positive: Hashable, options: RowOptions) -> Dataset:
         table = read_table(data, own.topology, positive, own.family, options, own.is_single_network)
         home = own.result_device if table.result_device == CPU else table.result_device
-        return replace(table.to(own.spins.device), options=own.options, home=None if home == own.spins.device else home)
+        return replace(
+            table.to(own.spins.device),
+            options=own.options,
+            home=None if home == own.spins.device else home,
+            has_unlisted_pairs=own.has_unlisted_pairs,
+        )
 
     if positive == -1 and not may_be_draws:
         return read(positive, own.options)

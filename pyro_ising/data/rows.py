@@ -21,13 +21,22 @@ class RowOptions:
     missing: Missing = None
     min_sum: int | None = None
     max_sum: int | None = None
+    row_effects: bool | None = None
+    lags: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("serial", self.serial, (None, True, False))
         require_choice("counts", self.counts, (None, True, False))
-        for name in ("min_sum", "max_sum"):
+        require_choice("row_effects", self.row_effects, (None, True, False))
+        for name in ("min_sum", "max_sum", "lags"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, require_count(name, getattr(self, name), minimum=0))
+        for name in ("row_effects", "lags"):
+            object.__setattr__(self, name, getattr(self, name) or None)
+        has_range = self.min_sum is not None or self.max_sum is not None
+        given = {"lags": self.lags, "row_effects": self.row_effects, "min_sum or max_sum": has_range}
+        if len(names := [name for name, value in given.items() if value]) > 1:
+            raise ValueError(f"{names[0]} can't be combined with {names[1]}.")
 
 
 @dataclass(frozen=True)

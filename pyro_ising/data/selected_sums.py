@@ -18,7 +18,7 @@ _LEAST_SUMS = 3
 def with_sums_checked(data: Dataset) -> Dataset:
     if data.sum_range is not None:
         _require_within(data, data.sum_range)
-    if data.family != BINARY or len(data.spins) > 1 or not (doubt := _doubt_of_a_cut(data)):
+    if data.family != BINARY or data.has_row_effects or len(data.spins) > 1 or not (doubt := _doubt_of_a_cut(data)):
         return data
     return replace(data, rows=data.rows.doubting(doubt))
 

@@ -17,7 +17,7 @@ from pyro_ising.data.clustering import TIMES_PER_BLOCK, VarianceFactors, effecti
 from pyro_ising.data.dataset import Dataset, distinct_rows
 from pyro_ising.data.rows import Rows
 from pyro_ising.data.sorted_rows import run_starts, sorting_keys
-from pyro_ising.data.term_factors import TermFactors, linear_residuals, typical_terms
+from pyro_ising.data.term_factors import TermFactors, linear_residuals
 from pyro_ising.graphs.polynomial import term_products
 
 _LEAST_ROWS = 30
@@ -26,6 +26,7 @@ _SCREENED_CELLS, _SCREENING_SCORE = 2**17, 3.0
 _TREND_PIECES, _LEAST_PIECE = 10, 30
 _LEAST_BLOCKS = 8
 _MOST_ROWS = 2**16  # to take autocorrelations from
+_SCREENED_TRANSITIONS, _SCREENED_TERMS = 2048, 50
 _LEAST_RETURNS = 3
 _FEW_CLUSTERS, _FEW_BLOCKS = 10, 3
 _RUNS_DOUBT = (
@@ -51,7 +52,7 @@ def with_dependence_measured(data: Dataset) -> Dataset:
 def _measured(data: Dataset) -> Dataset:
     rows, serial = data.rows, data.options.serial
     if serial or (serial is None and rows.clusters is None):
-        rows = _with_blocks(data)
+        rows = _with_blocks_of_transitions(data) if data.lags else _with_blocks(data)
     if rows.are_independent:
         return data if rows is data.rows else replace(data, rows=rows)
     if rows.clusters is not None:
@@ -59,10 +60,8 @@ def _measured(data: Dataset) -> Dataset:
             raise ValueError("clusters has a single label, which leaves nothing to tell the rows' variation from.")
         if (count := round(effective_number(rows.clusters, data.weights[0]))) < _FEW_CLUSTERS:
             rows = rows.doubting(f"With in effect only {count} clusters, standard errors and tests are rough.")
-    measure, graph = TermFactors(replace(data, rows=rows)), data.topology.hypergraph
-    factors = (
-        measure.raw(typical_terms(graph)) if graph.num_terms else VarianceFactors.of(measure.data, [measure.residuals])
-    )
+    measure, graph = TermFactors(replace(data, rows=rows)), data.typical_terms()
+    factors = measure.raw(graph) if graph.num_terms else VarianceFactors.of(measure.data, [measure.residuals])
     return replace(measure.data, design_effect=float(factors.shrunk().mean()))
 
 
@@ -104,6 +103,21 @@ def _with_blocks(data: Dataset) -> Rows:
     return replace(rows, block_length=round(length * float(data.size) / len(spins)))
 
 
+def _with_blocks_of_transitions(data: Dataset) -> Rows:
+    """Their scores are uncorrelated if the model has all the lags that it needs."""
+    length, width = data.spins.shape[1:]
+    if length < _LEAST_ROWS:
+        return data.rows
+    rows = torch.arange(min(length, max(_SCREENED_TRANSITIONS, 10 * width)))
+    residuals = linear_residuals(replace(data.select_rows(rows), weights=data.weights.new_ones(1, len(rows))))
+    terms = data.typical_terms(_SCREENED_TERMS)
+    time = float(_autocorrelation_time(term_products(terms, residuals) if terms.num_terms else residuals, pooled=True))
+    if time <= _LEAST_FACTOR and not data.options.serial:
+        return data.rows
+    steps = max(min(TIMES_PER_BLOCK * (2 * time - 1), length / _LEAST_BLOCKS), 2)
+    return replace(data.rows, block_length=round(steps * float(data.size) / length))
+
+
 class _Series(NamedTuple):
     """Unweighted rows in their order, as their nodes' residuals and their terms' scores."""
 
@@ -112,10 +126,10 @@ class _Series(NamedTuple):
 
     @classmethod
     def of(cls, data: Dataset, rows: Tensor, is_left_out: Tensor) -> _Series:
-        rows, graph = rows[:_MOST_ROWS], data.topology.hypergraph
+        rows, graph = rows[:_MOST_ROWS], data.typical_terms()
         unweighted = replace(data.select_rows(rows), weights=data.weights.new_ones(1, len(rows)))
         residuals = linear_residuals(unweighted).masked_fill(is_left_out, 0)
-        return cls(residuals, term_products(typical_terms(graph), residuals) if graph.num_terms else residuals)
+        return cls(residuals, term_products(graph, residuals) if graph.num_terms else residuals)
 
     def is_dependent(self) -> bool:
         """By the scores' autocorrelation time, pooled or for the two slowest nodes, less any slow trend."""

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
+from pyro_ising.data.transitions import simulated_series
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.graphs.parameters import Parameters
 from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.sampling.sampler import Sampler
+from pyro_ising.sampling.series import Dynamics
 from pyro_ising.sampling.sum_range import within
 from pyro_ising.utils.executors import spread
 from pyro_ising.utils.progress import progress
@@ -89,6 +91,16 @@ class Simulation:
             return some.expand((len(numbers), models.batch_shape[1])).sample()
 
         return cls(template, draw, models.sampler, width)
+
+    @classmethod
+    def of_series(cls, model: Dynamics, series: Dataset, width: int = 0) -> Simulation:
+        """Series that start as a complete one does, from a model with one set, or one for each of them."""
+
+        def draw(numbers: range) -> Tensor:
+            some = model.select_sets(slice(numbers.start, numbers.stop))
+            return simulated_series(some, series, len(numbers) if model.num_sets == 1 else 1)
+
+        return cls(series, draw, None, width)
 
     @classmethod
     def of_tables(cls, tables: Tensor, template: Dataset, width: int = 0) -> Simulation:

@@ -19,7 +19,6 @@ from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.polynomial import term_products
 
 _MOST_REGRESSED = 2000  # nodes
-_MOST_TYPICAL_TERMS = 256
 _SELECTING_SCORE = 3.0  # standard errors, about where a term is kept
 _VALUES_PER_PASS = 2**23
 
@@ -34,19 +33,23 @@ def linear_residuals(data: Dataset) -> Tensor:
         covariates = (covariates / covariates.abs().amax(0).clamp(min=1e-300)).float()
         weighted = covariates.T * shares
         centred -= covariates @ (torch.linalg.pinv(weighted @ covariates, hermitian=True) @ (weighted @ centred))
+    if data.has_row_effects:
+        centred -= centred.mean(1, keepdim=True)
     standard = centred.masked_fill(is_missing, 0) / (shares @ centred.square()).sqrt().clamp(min=1e-6)
     if (nodes := standard.shape[1]) > _MOST_REGRESSED:
         return standard
     # Without the ridge, a short table's regressions would take the slow part out of the residuals.
-    ridge = (0.05 + 5 * nodes / int(shares.count_nonzero())) * torch.eye(nodes).to(standard)
-    precision = torch.linalg.inv((standard.T * shares) @ standard + ridge)
-    return (standard @ (precision / precision.diagonal())).masked_fill(is_missing, 0)  # type: ignore[no-any-return]
-
-
-def typical_terms(graph: Hypergraph) -> Hypergraph:
-    """Few enough of the terms, evenly spread."""
-    count = min(graph.num_terms, _MOST_TYPICAL_TERMS)
-    return graph.select_terms(np.linspace(0, graph.num_terms - 1, count).round().astype(np.int64))
+    ridge = (0.05 + (0.5 if data.lags else 5) * nodes / int(shares.count_nonzero())) * torch.eye(nodes).to(standard)
+    covariance = (standard.T * shares) @ standard + ridge
+    # In a series, every column is regressed on the past alone.
+    present = nodes // (data.lags + 1) if data.lags else 0
+    past, precision = standard[:, present:], torch.linalg.inv(covariance[present:, present:])
+    residuals = past @ (precision / precision.diagonal())
+    if present:
+        residuals = torch.cat(
+            [standard[:, :present] - past @ (precision @ covariance[present:, :present]), residuals], 1
+        )
+    return residuals.masked_fill(is_missing, 0)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from pyro_ising.sampling.planner import Auto
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_choice, require_count
-from pyro_ising.utils.devices import common_device, delivered, on_one_device
+from pyro_ising.utils.devices import CPU, common_device, delivered, device_for_doubles, on_one_device
 from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import (
     Values,
@@ -202,7 +202,7 @@ class Ising(TorchDistribution, Saveable):
         if self.has_default_likelihood and callers.is_mcmc_site:
             require_width("value", value, self.topology.num_nodes)
             shape = broadcast_batches(distribution=self.batch_shape, value=shape_of(value)[:-1])
-            return self._beside_latents(_expand_to(default.score_under_mcmc(self, value, callers), shape))
+            return self._beside_latents(expand_to(default.score_under_mcmc(self, value, callers), shape))
         score = self._own_log_prob(value)
         if self.likelihood == "pseudo" and (callers.potential is not None or callers.is_corrected):
             default.watch_stray(score, self, callers)
@@ -211,7 +211,7 @@ class Ising(TorchDistribution, Saveable):
     def log_weight(self, value: Tensor) -> Tensor:
         """The exponent `Σ_v field[v]·x_v + Σ_t coupling[t]·Π_{v∈t} x_v` at x = `value`: `log p(x) + log Z`."""
         spins, shape = self._read_spins("value", self._from_labelled(value))
-        return _expand_to(evaluate(self.topology.hypergraph, *on_one_device(self._coupling, self._field, spins)), shape)
+        return expand_to(evaluate(self.topology.hypergraph, *on_one_device(self._coupling, self._field, spins)), shape)
 
     def sample(self, sample_shape: Sequence[int] = (), given: Given = None) -> Tensor:
         """Independent draws of ±1, in the parameters' dtype and on their device.
@@ -396,7 +396,7 @@ class Ising(TorchDistribution, Saveable):
     def _own_log_prob(self, value: Tensor) -> Tensor:
         spins, shape = self._read_spins("value", value)
         graph = self.topology.hypergraph
-        return _expand_to(
+        return expand_to(
             log_likelihood(self.likelihood, graph, self._coupling, self._field, spins, self.sampler), shape
         )
 
@@ -421,7 +421,8 @@ class Ising(TorchDistribution, Saveable):
         return value if isinstance(value, Tensor) or not is_sample_set(value) else as_spins(value, self.topology)
 
     def _read_spins(self, name: str, value: Tensor) -> tuple[Tensor, torch.Size]:
-        spins = checked_spins(name, value, self.topology.num_nodes, self._field.dtype)
+        has_doubles = not isinstance(value, Tensor) or value.is_cpu or device_for_doubles(value.device) != CPU
+        spins = checked_spins(name, value, self.topology.num_nodes, self._field.dtype if has_doubles else torch.float32)
         return spins, broadcast_batches(**{"distribution": self.batch_shape, name: shape_of(spins)[:-1]})
 
     def _batch(
@@ -440,20 +441,21 @@ class Ising(TorchDistribution, Saveable):
         if given is not None:
             spins = read_given(given, self.topology, field)
             shape = broadcast_batches(distribution=shape, given=shape_of(spins)[:-1])
-            coupling, field = coupling.to(spins.device), clamped(field.to(spins.device), spins)
+            coupling, field = delivered(coupling, spins.device), clamped(delivered(field, spins.device), spins)
         shape = broadcast_batches(distribution=(*sample_shape, *shape), start=other)
         return Batch(self.topology.hypergraph, coupling, field, shape)
 
     def _restore(self, batch: Batch, spins: Tensor) -> Tensor:
-        return batch.restore(spins).to(self._field.dtype, memory_format=torch.contiguous_format)
+        return batch.restore(spins).to(batch.model.field.dtype, memory_format=torch.contiguous_format)
 
     def _per_set(self, batch: Batch, compute: Callable[[Parameters], Tensor], *shape: int) -> Tensor:
         """What `compute`, which may use float64, gives in that shape for each parameter set."""
         like = batch.model.field
-        values = compute(batch.model.for_doubles()) if batch.sets else like.new_zeros(0, *shape)
-        return batch.per_set(values.to(like.dtype).to(like.device))
+        if not batch.sets:
+            return batch.per_set((batch.model.coupling.sum() + like.sum()).expand(0, *shape))
+        return batch.per_set(compute(batch.model.for_doubles()).to(like.dtype).to(like.device))
 
 
-def _expand_to(values: Tensor, shape: torch.Size) -> Tensor:
+def expand_to(values: Tensor, shape: torch.Size) -> Tensor:
     # Left alone where it fits, so that a jit trace doesn't fix the number of rows.
     return values if shape_of(values) == shape else values.expand(shape)

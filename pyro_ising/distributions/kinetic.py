@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 
 from pyro_ising.distributions.batching import Batch
-from pyro_ising.distributions.ising import _expand_to
+from pyro_ising.distributions.ising import expand_to
 from pyro_ising.distributions.lag_matrices import in_node_order, read_lag_matrices
 from pyro_ising.distributions.outcomes import Draws
 from pyro_ising.distributions.sites import guards
@@ -256,7 +256,7 @@ class KineticIsing(TorchDistribution, Saveable):
                 raise ValueError(f"value has {shape_of(series)[-2]} steps, but drive has {self.steps}.")
             field = field + self.drive[..., self.lags :, :]
         parts = on_one_device(self._coupling, field, series)
-        score = _expand_to(log_transitions(self.topology.hypergraph, self.lags, *parts).sum(-1), shape)
+        score = expand_to(log_transitions(self.topology.hypergraph, self.lags, *parts).sum(-1), shape)
         # Pyro's HMC keeps its momenta where the potential is, and they have to meet the latents.
         return score.to(self._field.device) if self._coupling.requires_grad or field.requires_grad else score
 

@@ -58,6 +58,8 @@ def log_likelihood(
     if likelihood == "exact":
         batch = Batch(graph, coupling, bounded)
         normaliser = batch.per_set(exact.log_partition(batch.model))
+        # An error would end a run of NUTS that merely diverged.
+        normaliser = normaliser.where(coupling.detach().abs().sum(-1) <= exact.MAX_TOTAL_COUPLING, torch.nan)
     else:
         assert isinstance(sampler, Persistent)
         normaliser = _chains_log_weight(graph, coupling, bounded, spins, sampler)

@@ -72,6 +72,7 @@ class MeanCells(Cells):
         for cells in map(block.at, thetas.split(1)):
             self._residuals += cells.residuals()
             self._curvatures += cells.curvatures()
+            self.predictor = cells.predictor
 
     def residuals(self) -> Tensor:
         return self._residuals.clone()

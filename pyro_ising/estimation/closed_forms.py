@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.estimate import Estimate, starting_point
+from pyro_ising.estimation.lagged_forms import invert_lagged_covariance
 from pyro_ising.estimation.separation import empty_cells
 
 CLOSED_FORMS = ("mean_field", "tap", "bethe")
@@ -15,6 +16,8 @@ MAX_NODES = 10_000
 
 def invert_covariance(conditionals: Conditionals, method: str) -> Estimate:
     design, data, graph = conditionals.design, conditionals.data, conditionals.design.graph
+    if design.lags:
+        return invert_lagged_covariance(conditionals, method)
     if design.tied or data.covariates is not None or data.sum_range or not graph.is_pairwise:
         raise ValueError(
             f"method={method!r} gives a coupling for each pair, and takes no tied=True, covariates, range of sums or "

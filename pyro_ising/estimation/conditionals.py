@@ -5,19 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property, reduce
+from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_ising.data.dataset import Dataset
+from pyro_ising.data.imputation import impute
+from pyro_ising.data.transitions import Timeline, imputed_series, series_of, with_series
 from pyro_ising.estimation.cells import Cells, Moments, RowBlock, add_curvature, gradient_of
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.preconditioners import from_curvature, from_moments
-from pyro_ising.estimation.predictors import Predictor, TermPredictor
+from pyro_ising.estimation.predictors import MOST_ROWS_PER_BLOCK, Predictor, TermPredictor
+from pyro_ising.estimation.row_effects import OffsetBlock, lost_scores, offsets_for
 from pyro_ising.estimation.solver import Evaluation, Preconditioner
 from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.parameters import Parameters
+from pyro_ising.sampling.series import Dynamics
 
 # Parameters up to which curvature may be held as a dense matrix.
 DENSE_LIMIT = 8192
@@ -79,11 +85,34 @@ class Conditionals:
     @property
     def num_sets(self) -> int:
         """How many parameter sets `model` gives for one vector."""
-        return len(self.features)
+        return self.data.spins.shape[1] if self._has_offsets else len(self.features)
 
     def field(self, theta: Tensor) -> Tensor:
         """`(..., rows or 1, nodes)`."""
-        return self.design.field(theta, self.features)
+        field = self.design.field(theta, self.features)
+        return field + self.offsets(theta) if self._has_offsets else field
+
+    def offsets(self, theta: Tensor) -> Tensor:
+        """With row effects, each row's `(..., rows, 1)` given its observed cells. A batch takes a vector for each."""
+        data, vectors = self.data, theta.reshape(-1, self.size)
+        spins = data.spins.to(theta)
+        known = spins.where(~spins.isnan(), data.mean[:, None])
+        counted = (~spins.isnan() & ~data.as_observed.is_constant[:, None]).to(theta)
+        tables = zip(vectors.split(1), cycle(known.split(1)), cycle(counted.split(1)), strict=False)
+        parts = [offsets_for(self.family, self.predictor(own).fields(at), own, cells) for at, own, cells in tables]
+        return torch.cat(parts).view(*theta.shape[:-1], -1, 1)
+
+    @property
+    def _has_offsets(self) -> bool:
+        return self.data.has_row_effects and not self.data.withheld
+
+    @cached_property
+    def _lost_scores(self) -> Tensor | None:
+        return (
+            pad(lost_scores(self.design, self.data), (0, self.size - self.design.num_couplings))
+            if self._has_offsets
+            else None
+        )
 
     def model(self, theta: Tensor) -> Parameters:
         """For each vector `(..., size)` in turn: a single set, or one for each row if the fields vary by row."""
@@ -91,6 +120,19 @@ class Conditionals:
         if len(coupling) > 1:
             coupling = coupling.repeat_interleave(field.shape[-2], 0)
         return Parameters(self.design.graph, coupling, field.flatten(0, -2))
+
+    def dynamics(self, theta: Tensor) -> Dynamics:
+        """For a series, in place of `model`: a set for each vector, with the steps in the order of its `Timeline`."""
+        design, series, theta = self.design, series_of(self.data), theta.reshape(-1, self.size)
+        features = design.features_of(series)
+        features = features[Timeline.of(series).order] if len(features) > 1 else features
+        return Dynamics(design.graph, design.lags, design.coupling(theta), design.field(theta, features))
+
+    def imputed(self, theta: Tensor, copies: int) -> Dataset:
+        """A batch of independent completions of one data set, under one vector `(1, size)`."""
+        if not self.design.lags:
+            return impute(self.model(theta[0]), self.data, copies)
+        return with_series(self.data, imputed_series(self.dynamics(theta), series_of(self.data), copies))
 
     def predictor(self, spins: Tensor) -> Predictor:
         """For tables `(batch, rows, nodes)` that have these rows' covariates."""
@@ -107,13 +149,21 @@ class Conditionals:
         """The rows, few enough at a time to stay in cache."""
         batch, rows, num_nodes = self.data.spins.shape
         spins, weights = self.data.spins.to(self.dtype), self.data.weights.to(self.dtype)[..., None]
-        step, sum_range, blocks = min(max(2**23 // (batch * num_nodes), 1), 4096), self.data.sum_range, []
+        step, sum_range, blocks = (
+            min(max(2**23 // (batch * num_nodes), 1), MOST_ROWS_PER_BLOCK),
+            self.data.sum_range,
+            [],
+        )
         for piece in (slice(first, first + step) for first in range(0, rows, step)):
-            features, response = self.features if self.num_sets == 1 else self.features[piece], spins[:, piece]
-            cell_weights = (
-                weights[:, piece] if sum_range is None else weights[:, piece] * sum_range.free_cells(response)
-            )
-            blocks.append(RowBlock(self.design.predictor(features, response), self.family, response, cell_weights))
+            features, table = self.features if len(self.features) == 1 else self.features[piece], spins[:, piece]
+            response, cell_weights = table[..., : self.design.num_responses].contiguous(), weights[:, piece]
+            if sum_range is not None:
+                cell_weights = cell_weights * sum_range.free_cells(response)
+            if self._has_offsets:
+                # A constant column would only push every offset its way.
+                cell_weights = cell_weights * ~self.data.is_constant[:, None]
+            kind = OffsetBlock if self._has_offsets else RowBlock
+            blocks.append(kind(self.design.predictor(features, table), self.family, response, cell_weights))
         return blocks
 
     def cells(self, theta: Tensor) -> list[Cells]:
@@ -126,21 +176,24 @@ class Conditionals:
     def __call__(self, theta: Tensor) -> Evaluation:
         cells = self.cells(theta)
         if self._evaluation is None:
-            self._evaluation = Evaluation(self.loss(theta), gradient_of(cells))
+            gradient, lost = gradient_of(cells), self._lost_scores
+            self._evaluation = Evaluation(self.loss(theta), gradient if lost is None else gradient - lost)
         return self._evaluation
 
     def loss(self, theta: Tensor) -> Tensor:
         blocks = self.cells(theta)
         if self._evaluation is not None:
             return self._evaluation.loss
-        return reduce(Tensor.add, (cells.loss() for cells in blocks))
+        loss = reduce(Tensor.add, (cells.loss() for cells in blocks))
+        return loss if self._lost_scores is None else loss - (theta * self._lost_scores).sum(-1)
 
     def curvature(self, theta: Tensor) -> Tensor:
         return add_curvature(self.cells(theta), theta.new_zeros(len(self.data.spins), self.size, self.size))
 
     def node_curvatures(self, theta: Tensor) -> Tensor:
         """The curvature in each node's local field, summed over the rows."""
-        return torch.stack([cells.weighted_curvatures().sum(-2) for cells in self.cells(theta)]).sum(0).double()
+        sums = torch.stack([cells.weighted_curvatures().sum(-2) for cells in self.cells(theta)]).sum(0)
+        return self.design.on_all_nodes(sums.double())
 
     def scores(self, theta: Tensor) -> Iterator[Tensor]:
         """Each row's gradient of its log pseudo-likelihood, unweighted: `(batch, rows, size)` for each block."""
@@ -190,8 +243,8 @@ def _curvature_cost(design: Design, batch: int, rows: int) -> float:
     if design.size > DENSE_LIMIT:
         return math.inf
     graph = design.graph
-    widths = np.bincount(graph.members, minlength=graph.num_nodes) + float(design.field_shape[0])
-    size = graph.num_nodes
+    size = design.num_responses
+    widths = np.bincount(graph.members, minlength=size)[:size] + float(design.field_shape[0])
     # Pairs and triples go by a matrix product where that beats gathering them.
     pairs = min(size**2 / 50, 4 * int((graph.orders == 2).sum()))
     triples = min(size**2 * (0.5 + size / 100), 9 * int((graph.orders == 3).sum()))

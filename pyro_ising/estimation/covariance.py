@@ -6,15 +6,19 @@ In that form a dense sandwich, a sampled one and a bootstrap all map to the mode
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from pyro.ops.stats import quantile
 from torch import Tensor
 
+from pyro_ising.estimation.cells import Cells
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.estimate import Estimate
 from pyro_ising.estimation.preconditioners import factor, from_curvature
+from pyro_ising.estimation.predictors import GramBlocks
 from pyro_ising.estimation.solver import conjugate_gradients
 from pyro_ising.utils.seeding import random_tensor
 
@@ -37,6 +41,8 @@ def sandwich(conditionals: Conditionals, estimate: Estimate) -> Tensor:
     The ridge is added to both, so that a parameter which only the ridge holds gets the ridge's spread.
     """
     theta, ridge, free = estimate.theta, estimate.ridge, estimate.free
+    if conditionals.design.lags and conditionals.design.per_node:
+        return _sandwich_by_node(conditionals, estimate)
     if conditionals.size > DENSE_LIMIT:
         scores = _random_scores(conditionals, theta)
         noise = random_tensor(torch.randn, scores.shape, dtype=scores.dtype, device=scores.device)
@@ -44,6 +50,26 @@ def sandwich(conditionals: Conditionals, estimate: Estimate) -> Tensor:
     curvature, covariance = conditionals.moments(theta)
     covariance = factor(covariance[None], ridge, free)[0]  # its root, so that only one of the two is held
     return from_curvature(curvature[None], ridge, free)(covariance.T * free)
+
+
+def _sandwich_by_node(conditionals: Conditionals, estimate: Estimate) -> Tensor:
+    """In a series no two nodes share a parameter. Their deviations share rows, so only each node's own are right."""
+    blocks, found = conditionals.cells(estimate.theta), []
+
+    def summed(weights: Callable[[Cells], Tensor]) -> Iterator[GramBlocks]:
+        for parts in zip(*(cells.predictor.gram_blocks(weights(cells)) for cells in blocks), strict=True):
+            yield GramBlocks(parts[0].columns, reduce(Tensor.add, (part.values[0].double() for part in parts)))
+
+    pairs = zip(summed(Cells.weighted_curvatures), summed(lambda cells: cells.scaled_residuals().square()), strict=True)
+    for (columns, curvature), (_, covariance) in pairs:
+        # Padding has no curvature.
+        ridge, free = estimate.ridge[0, columns], estimate.free[0, columns] & (curvature.diagonal(0, 1, 2) > 0)
+        roots = torch.cholesky_solve(factor(covariance, ridge, free), factor(curvature, ridge, free))
+        found.append((columns[free], roots[free]))
+    deviations = estimate.theta.new_zeros(max(roots.shape[1] for _, roots in found), conditionals.size)
+    for columns, roots in found:
+        deviations[: roots.shape[1], columns] = roots.T
+    return deviations
 
 
 def solve_curvature(conditionals: Conditionals, estimate: Estimate, targets: Tensor) -> Tensor:
@@ -95,8 +121,11 @@ def central_interval(draws: Tensor, level: float = 0.95) -> Tensor:
 def standard_errors(conditionals: Conditionals, deviations: Tensor) -> StandardErrors:
     design, features = conditionals.design, conditionals.features
     coefficients = design.field_coefficients(deviations)
+    if conditionals.data.has_row_effects:
+        # Only differences between nodes are told from the offsets.
+        coefficients = coefficients - coefficients.mean(-1, keepdim=True)
     covariance = torch.einsum("kav,kbv->vab", coefficients, coefficients)
     parts = features.split(max(_VALUES_PER_PASS // (design.graph.num_nodes * max(features.shape[-1], 1)), 1))
     variance = torch.cat([(torch.einsum("rva,vab->rvb", part, covariance) * part).sum(-1) for part in parts])
-    field = variance.clamp(min=0).sqrt().expand(-1, design.graph.num_nodes)
+    field = variance.clamp(min=0).sqrt().expand(-1, design.num_responses)
     return StandardErrors(design.coupling(deviations.norm(dim=0)), field, (design.to_raw @ coefficients).norm(dim=0))

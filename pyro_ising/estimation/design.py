@@ -9,9 +9,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_ising.data.dataset import Dataset, covariate_moments
-from pyro_ising.estimation.predictors import Predictor, TermPredictor, tied_predictor
+from pyro_ising.estimation.predictors import LaggedPredictor, Predictor, TermPredictor, tied_predictor
 from pyro_ising.graphs.hypergraph import Hypergraph, terms_of
 
 
@@ -38,12 +39,15 @@ class Design:
     has_intercept: bool
     per_node: bool  # each node has its own field coefficients
     to_raw: Tensor  # (features, features): from standardised coefficients to those of the raw covariates
+    lags: int = 0  # in a series, whose graph has the nodes again at each lag
 
     # How many couplings make one term. Selection keeps or drops them together.
     term_width: ClassVar[int] = 1
 
     @classmethod
     def of(cls, data: Dataset, *, tied: bool = False, field: bool = True) -> Self:
+        if tied and data.lags:
+            raise ValueError("tied=True can't be combined with lags, where each coupling is estimated from every step.")
         to_raw = torch.eye(int(field)).to(data.weights)
         if data.covariates is not None:
             mean, sd = covariate_moments(data.as_observed.covariates or data.covariates).to(to_raw)
@@ -51,11 +55,11 @@ class Design:
             to_raw = torch.block_diag(to_raw, torch.diag(1 / spread))
             to_raw[: int(field), int(field) :] = -centre / spread
         per_node = not tied and (data.covariates is None or data.varies_by_row)
-        return cls(data.topology.hypergraph, tied, field, per_node, to_raw)
+        return cls(data.topology.hypergraph, tied, field, per_node, to_raw, data.lags)
 
     def predictor(self, features: Tensor, spins: Tensor) -> Predictor:
         """For tables `(batch, rows, nodes)`, whose rows have these features."""
-        return (tied_predictor if self.tied else TermPredictor)(self, features, spins)
+        return (tied_predictor if self.tied else LaggedPredictor if self.lags else TermPredictor)(self, features, spins)
 
     def features_of(self, data: Dataset) -> Tensor:
         """`(rows or 1, nodes or 1, features)`. Withheld covariates are at their means, or at zero with no intercept."""
@@ -66,13 +70,22 @@ class Design:
         raw = data.covariates.values.to(self.to_raw)
         return torch.cat([raw.new_ones(*raw.shape[:2], int(self.has_intercept)), raw], -1) @ self.to_raw
 
+    @property
+    def num_responses(self) -> int:
+        """The nodes that have a conditional, which come first. In a series the others are the past."""
+        return self.graph.num_nodes // (self.lags + 1)
+
+    def on_all_nodes(self, by_response: Tensor) -> Tensor:
+        """Values `(..., responses)`, with zero for the other nodes."""
+        return pad(by_response, (0, self.graph.num_nodes - self.num_responses)) if self.lags else by_response
+
     @cached_property
     def num_couplings(self) -> int:
         return (len(self.graph.blocks()) if self.tied else self.graph.num_terms) * self.term_width
 
     @cached_property
     def field_shape(self) -> tuple[int, int]:
-        return len(self.to_raw), self.graph.num_nodes if self.per_node else 1
+        return len(self.to_raw), self.num_responses if self.per_node else 1
 
     @cached_property
     def size(self) -> int:
@@ -96,7 +109,7 @@ class Design:
     @property
     def multiplicity(self) -> Tensor:
         """In how many of a row's conditionals each coupling's term appears, where the likelihood has it once."""
-        return self.orders
+        return torch.ones_like(self.orders) if self.lags else self.orders
 
     @property
     def groups(self) -> Tensor:
@@ -137,7 +150,7 @@ class Design:
         known = {frozenset(term): position for position, term in enumerate(terms_of(source.graph))}
         origins = [known.get(frozenset(term), -1) for term in terms_of(self.graph)]
         couplings, fields = source.split(theta)
-        with_zeros = torch.nn.functional.pad(source.by_term(couplings), (0, 0, 0, 1))
+        with_zeros = pad(source.by_term(couplings), (0, 0, 0, 1))
         return self.join(with_zeros[..., origins, :].flatten(-2), fields)
 
     def to(self, device: str) -> Self:
@@ -156,7 +169,7 @@ class Design:
         features, coefficients = features.to(theta), self.field_coefficients(theta)
         is_shared = features.shape[1] == 1
         field = features[:, 0] @ coefficients if is_shared else torch.einsum("rvf,...fv->...rv", features, coefficients)
-        return field.expand(*field.shape[:-1], self.graph.num_nodes)
+        return field.expand(*field.shape[:-1], self.num_responses)
 
     def in_raw_units(self, theta: Tensor) -> Tensor:
         """The vector with the field's coefficients on the covariates as they were given."""

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pyro_ising.data.clustering import VarianceFactors
-from pyro_ising.data.imputation import impute
 from pyro_ising.data.term_factors import TermFactors
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.covariance import solve_curvature
@@ -27,11 +26,11 @@ def design_effects(conditionals: Conditionals, estimate: Estimate) -> Tensor:
     design, data = conditionals.design, conditionals.data
     if conditionals.size > _MOST_SOLVED:
         measure = TermFactors(data)
-        of_nodes = VarianceFactors.of(data, [measure.residuals]).shrunk()
+        of_nodes = VarianceFactors.of(data, [measure.residuals[:, : design.num_responses]]).shrunk()
         fields = (of_nodes if design.per_node else of_nodes.mean(0, keepdim=True)).repeat(design.field_shape[0])
         return design.join(design.for_each_coupling(measure(design.graph)), fields)
     # With missing cells, a row's score is its mean over completions.
-    tables = impute(conditionals.model(estimate.theta[0]), data, _COMPLETIONS) if data.is_incomplete else data
+    tables = conditionals.imputed(estimate.theta, _COMPLETIONS) if data.is_incomplete else data
     pooled = conditionals.with_data(tables.pooled().compressed() if data.is_incomplete else data.compressed())
     inverse = solve_curvature(pooled, estimate, torch.eye(conditionals.size).to(estimate.theta)).float()
     completed = conditionals.with_data(tables).with_dtype(torch.float32)
@@ -43,6 +42,6 @@ def design_effects(conditionals: Conditionals, estimate: Estimate) -> Tensor:
     factors = VarianceFactors.of(data, map(influences, inverse.split(step)))
     couplings, fields = design.split(factors.raw)
     kinds = [couplings, *fields.view(design.field_shape)]
-    regressors = conditionals.size + (0 if design.tied else len(design.graph.members) - design.graph.num_terms)
-    allowance = factors.allowance(data, regressors / design.graph.num_nodes, 1.96)
+    regressors = conditionals.size + (0 if design.tied else int((design.multiplicity - 1).sum()))
+    allowance = factors.allowance(data, regressors / design.num_responses, 1.96)
     return torch.cat([factors._replace(raw=kind).shrunk() for kind in kinds]) * allowance

@@ -72,13 +72,17 @@ def starting_point(conditionals: Conditionals) -> StartingPoint:
     free = torch.ones_like(theta, dtype=torch.bool)
     free_couplings = design.split(free).couplings
     if design.has_intercept:
-        level = mean if design.per_node else mean.mean(-1, keepdim=True)
+        level = mean[:, : design.num_responses]
+        level = level if design.per_node else level.mean(-1, keepdim=True)
         zero = torch.zeros_like(level)
         design.field_coefficients(theta)[:, 0] = family.start((level * size - family.residual(zero, zero)) / (size + 1))
+        if data.has_row_effects:
+            # The offsets take the fields' mean, which the weak ridge then holds at zero.
+            design.field_coefficients(theta)[:, 0] -= design.field_coefficients(theta)[:, 0].mean(-1, keepdim=True)
     if design.has_node_intercepts:
         varies = ~data.is_constant
         free_couplings &= design.for_each_coupling(term_products(design.graph, varies.double()) > 0)
-        design.field_coefficients(free)[:] = varies[:, None]
+        design.field_coefficients(free)[:] = varies[:, None, : design.num_responses]
     if not design.tied and data.as_observed.is_incomplete:
         free_couplings &= design.for_each_coupling(observed_shares(design.graph, data) > 0)
     return StartingPoint(theta, Penalty((WEAK_RIDGE * field_scales(design).square()).expand_as(theta), free))

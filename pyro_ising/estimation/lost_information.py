@@ -15,51 +15,13 @@ from torch import Tensor
 from pyro_ising.data.imputation import RowsToImpute, copies_for, impute
 from pyro_ising.estimation.cells import add_curvature
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
-from pyro_ising.estimation.covariance import sandwich
+from pyro_ising.estimation.covariance import inverse_information, sandwich
 from pyro_ising.estimation.estimate import Estimate
+from pyro_ising.estimation.gaps import gap_moments
+from pyro_ising.estimation.louis import LostMoments, less_lost
 from pyro_ising.estimation.preconditioners import factor
 
 _VALUES_PER_PASS = 2**22
-# Where nearly all is lost, noise in the imputations could leave less than nothing.
-_LEAST_KEPT = 0.01
-
-
-class LostMoments:
-    """Sums over incomplete rows, which `add` takes some at a time.
-
-    Attributes:
-        curvature: `Σ weight·Cov(s, T | observed)`.
-        covariance: `Σ weight·Cov(s, s | observed)`, or empty if it isn't wanted.
-    """
-
-    def __init__(self, size: int, like: Tensor, with_covariance: bool = True) -> None:
-        self.curvature, self.covariance = like.new_zeros(size, size), like.new_zeros(size * with_covariance, size)
-
-    def add(self, scores: Tensor, statistics: Tensor, weights: Tensor) -> None:
-        """The first two are `(copies, rows, size)`, from independent completions of rows with these weights."""
-        scale = (weights / (len(scores) - 1)).sqrt().to(scores)[:, None]
-
-        def deviations(values: Tensor) -> Tensor:
-            return ((values - values.mean(0)) * scale).flatten(0, 1)
-
-        of_scores = deviations(scores)
-        self.curvature += of_scores.T @ (of_scores if statistics is scores else deviations(statistics))
-        if len(self.covariance):
-            self.covariance += of_scores.T @ of_scores
-
-
-def less_lost(whole: Tensor, lost: Tensor) -> Tensor:
-    """`whole − lost` for positive definite `whole`, keeping a little of it in every direction."""
-    if not torch.linalg.cholesky_ex((1 - _LEAST_KEPT) * whole - (lost + lost.T) / 2).info:
-        return whole - lost
-    # That tested only the symmetric part of `lost`, which can lose more than it does itself.
-    if torch.linalg.eigvals(torch.linalg.solve(whole, lost)).real.max() < 1 - _LEAST_KEPT:
-        return whole - lost
-    root = torch.linalg.cholesky(whole)
-    inner = torch.linalg.solve_triangular(root, torch.linalg.solve_triangular(root, lost, upper=False).T, upper=False).T
-    shares, axes = torch.linalg.eigh((inner + inner.T) / 2)
-    excess = root @ (axes * (shares - 1 + _LEAST_KEPT).clamp(min=0).sqrt())
-    return whole - lost + excess @ excess.T  # type: ignore[no-any-return]
 
 
 def observed_information(conditionals: Conditionals, theta: Tensor, information: Tensor) -> Tensor:
@@ -84,6 +46,9 @@ def incomplete_sandwich(conditionals: Conditionals, estimate: Estimate, complete
             "Select terms first, or use bootstrap."
         )
     theta, free = estimate.theta, estimate.free[0]
+    if conditionals.design.lags:
+        information = observed_curvature(conditionals, theta, 0 * estimate.ridge[0])
+        return inverse_information(information, estimate.ridge, estimate.free)
     curvature, covariance = _whole_rows(conditionals).moments(theta)
     lost = LostMoments(size, theta, with_covariance=complete is not None)
     for completed, noise in _completions(conditionals, theta):
@@ -114,6 +79,9 @@ def cost_of_missing_cells(observed: Conditionals, completed: Conditionals, estim
 
 def observed_curvature(conditionals: Conditionals, theta: Tensor, ridge: Tensor) -> Tensor:
     """The pseudo-likelihood's curvature that one data set's observed cells account for, with the ridge. Symmetric."""
+    if conditionals.design.lags:
+        curvature, missed = gap_moments(conditionals, theta)
+        return less_lost(curvature + torch.diag(ridge) + _jitter(curvature), missed)
     curvature = _whole_rows(conditionals).curvature(theta)[0]
     lost = LostMoments(conditionals.size, theta, with_covariance=False)
     for completed, _ in _completions(conditionals, theta):

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from pyro_ising.data.dataset import Source, distinct_rows
 from pyro_ising.data.imputation import LEAST_COPIES, RowsToImpute, copies_for, impute
+from pyro_ising.data.transitions import imputed_series, series_of
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.estimate import SEPARATED_RIDGE, Estimate, maximise, starting_point
+from pyro_ising.estimation.gaps import pooled_completions, stochastic_em
 from pyro_ising.estimation.observed_terms import informative_shares
 from pyro_ising.estimation.separation import empty_cells
 from pyro_ising.estimation.solver import Objective, Penalty, minimise
@@ -70,7 +72,7 @@ class Completions:
 
     def at(self, theta: Tensor) -> Reweighted:
         """The completions as weighted for `theta`."""
-        tilts = _log_weights(self._drawn, theta - self._theta)
+        tilts = _log_weights(self._drawn, theta, self._theta)
         weights = self._observed.weights[0, self.origins] * _shares(self._log_weights + tilts, self.origins)
         before, after = self._weights[self._is_sampled], weights[self._is_sampled]
         # Reweighting can't wear a list out.
@@ -102,8 +104,11 @@ def _draws(conditionals: Conditionals, theta: Tensor, positions: Tensor, copies:
     return impute(conditionals.with_data(rows).model(theta[0]), rows, copies).spins.transpose(0, 1).flatten(0, 1)
 
 
-def _log_weights(conditionals: Conditionals, theta: Tensor) -> Tensor:
-    model = conditionals.model(theta[0])
+def _log_weights(conditionals: Conditionals, theta: Tensor, base: Tensor | None = None) -> Tensor:
+    """Each row's, less that at `base`."""
+    if base is not None and conditionals.data.has_row_effects:  # whose offsets aren't linear in the parameters
+        return _log_weights(conditionals, theta) - _log_weights(conditionals, base)
+    model = conditionals.model((theta if base is None else theta - base)[0])
     return model.log_weight(conditionals.data.spins.view(model.num_sets, -1, model.num_nodes)).flatten()
 
 
@@ -133,6 +138,8 @@ def expectation_maximisation(
     precision = independent.penalty.ridge.where(~empty_cells(conditionals), SEPARATED_RIDGE)
     conditionals.design.split(precision).couplings.clamp_(min=torch.as_tensor(ridge).to(precision))
     penalty, theta, has_settled = independent.penalty._replace(ridge=precision), independent.warm(start), False
+    if conditionals.design.lags:
+        return FixedPoint(*stochastic_em(conditionals, theta, penalty))
     for _ in progress(range(_MOST_DRAWS), "Imputing"):
         # Few completions serve until the estimate is near. The last ones are drawn there.
         completions = Completions(conditionals, theta, thinning=1 if has_settled else 4)
@@ -140,7 +147,15 @@ def expectation_maximisation(
         if settled and has_settled:
             return FixedPoint(completions.at(theta).conditionals, theta, True)
         has_settled |= settled
-    return FixedPoint(Completions(conditionals, theta).at(theta).conditionals, theta, False)
+    return FixedPoint(completed_at(conditionals, theta), theta, False)
+
+
+def completed_at(conditionals: Conditionals, theta: Tensor) -> Conditionals:
+    """One data set, with its incomplete rows replaced by weighted completions under this vector."""
+    if not conditionals.design.lags:
+        return Completions(conditionals, theta).at(theta).conditionals
+    tables = imputed_series(conditionals.dynamics(theta), series_of(conditionals.data), LEAST_COPIES)
+    return pooled_completions(conditionals, tables)
 
 
 def completed_for_selection(conditionals: Conditionals, start: Tensor | None = None) -> Conditionals:
@@ -160,7 +175,7 @@ def _imputing_ridge(conditionals: Conditionals) -> Tensor:
     """Each coupling's prior precision."""
     design, graph, rows = conditionals.design, conditionals.design.graph, conditionals.data.size
     # Among many candidates, the prior keeps the noise in their sum, the local field, to a standard deviation of 2.
-    degree = len(graph.members) / graph.num_nodes
+    degree = float(design.by_term(design.multiplicity)[:, 0].sum()) / design.num_responses
     least = rows.new_full((design.num_couplings,), max(degree / 4, 1.0))
     if design.tied or not design.num_couplings:
         return least
@@ -187,7 +202,7 @@ def observed_loss(conditionals: Conditionals, theta: Tensor) -> float:
     """`−Σ log p(x_v | the other observed cells)` over one data set's observed cells, which scores held-out rows."""
     counted = conditionals.select_rows(conditionals.data.weights[0].nonzero()[:, 0])
     data = counted.data
-    drawn = impute(counted.model(theta[0]), data, 2 * LEAST_COPIES).spins.double()
+    drawn = counted.imputed(theta, 2 * LEAST_COPIES).spins.double()
     # The reciprocal of that probability is the mean reciprocal of the one given a completion.
     losses = counted.family.loss(counted.predictor(drawn).fields(theta), drawn)
     losses = (losses if data.sum_range is None else losses * data.sum_range.free_cells(drawn)).exp().mean(0).log()

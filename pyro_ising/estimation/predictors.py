@@ -21,7 +21,9 @@ from pyro_ising.graphs.polynomial import local_fields, pull_back, term_products
 if TYPE_CHECKING:
     from pyro_ising.estimation.design import Design
 
+MOST_ROWS_PER_BLOCK = 4096
 _GATHERED_VALUES = 2**21
+_ENTRIES_PER_TERM = 256  # of a matrix, which a product gets through in the time that gathering one term takes
 
 
 class GramBlocks(NamedTuple):
@@ -95,22 +97,17 @@ class TermPredictor(Predictor):
 
     def fields(self, theta: Tensor) -> Tensor:
         design = self._design
-        fields = local_fields(
-            design.graph, design.coupling(theta)[:, None], design.field(theta, self._features), self._spins
-        )
-        return fields.expand(-1, *self._spins.shape[1:])
+        field = design.on_all_nodes(design.field(theta, self._features))
+        fields = local_fields(design.graph, design.coupling(theta)[:, None], field, self._spins)
+        return fields.expand(-1, *self._spins.shape[1:])[..., : design.num_responses]
 
     def transpose(self, values: Tensor) -> Tensor:
-        totals = values.sum(-2, keepdim=True) if len(self._features) == 1 else values
-        if len(self._features) > 1 and self._features.shape[1] == 1 and self._design.per_node:
-            fields = (self._features[:, 0].T @ totals).flatten(-2)
-        else:
-            fields = self._times_features(totals).sum(-3).flatten(-2)
-        return self._design.join(pull_back(self._design.graph, values, self._spins), fields)
+        design = self._design
+        return design.join(pull_back(design.graph, design.on_all_nodes(values), self._spins), self._for_fields(values))
 
     def transpose_by_row(self, values: Tensor) -> Tensor:
         graph = self._design.graph
-        own, spins = (part.movedim(-1, 0).contiguous() for part in (values, self._spins))
+        own, spins = (part.movedim(-1, 0).contiguous() for part in (self._design.on_all_nodes(values), self._spins))
         by_term = own.new_empty(self.size, *own.shape[1:])
         for _, terms, members in graph.blocks(values.device):
             # The product rule, a node at a time.
@@ -136,13 +133,16 @@ class TermPredictor(Predictor):
 
     def gram_blocks(self, weights: Tensor) -> Iterator[GramBlocks]:
         """A block for each node, some nodes at a time."""
-        design, (batch, rows, num_nodes), device = self._design, self._spins.shape, weights.device
+        design, (batch, rows, _), device = self._design, self._spins.shape, weights.device
+        num_nodes = design.num_responses
         products = partner_products(design.graph, self._spins.movedim(-1, 0).contiguous())
         roots, count = weights.sqrt().movedim(-1, 0).contiguous(), design.field_shape[0]
         features = self._features.permute(1, 2, 0)[:, :, None].expand(num_nodes, count, batch, rows)
         field_columns = design.field_coefficients(torch.arange(self.size, device=device)).T.expand(num_nodes, -1)
-        for group in _neighborhoods(design.graph):
-            step = max(_GATHERED_VALUES // max(batch * rows * (group.terms.shape[1] + count), 1), 1)
+        # A series' blocks of rows are summed node by node, so all of them take the same nodes at a time.
+        alike = MOST_ROWS_PER_BLOCK if design.lags else rows
+        for group in _neighborhoods(design.graph, num_nodes):
+            step = max(_GATHERED_VALUES // max(batch * alike * (group.terms.shape[1] + count), 1), 1)
             for first in range(0, len(group.nodes), step):
                 nodes, terms, partners, is_real = (part[first : first + step].to(device) for part in group)
                 scaled = (
@@ -152,10 +152,49 @@ class TermPredictor(Predictor):
                 blocks = (scaled @ scaled.mT) * (is_real[:, :, None] & is_real[:, None])
                 yield GramBlocks(torch.cat([terms, field_columns[nodes]], 1), blocks)
 
+    def _for_fields(self, values: Tensor) -> Tensor:
+        """The part of `transpose` that goes to the field's coefficients."""
+        if len(self._features) > 1 and self._features.shape[1] == 1 and self._design.per_node:
+            return (self._features[:, 0].T @ values).flatten(-2)
+        totals = values.sum(-2, keepdim=True) if len(self._features) == 1 else values
+        return self._times_features(totals).sum(-3).flatten(-2)
+
     def _times_features(self, values: Tensor) -> Tensor:
         """`(..., rows, features, nodes or 1)`."""
         products = values[..., None, :] * self._features.mT
         return products if self._design.per_node else products.sum(-1, keepdim=True)
+
+
+class LaggedPredictor(TermPredictor):
+    """In a series a term acts on its target alone. So many pairs are one product, of the past with a matrix."""
+
+    def __init__(self, design: Design, features: Tensor, spins: Tensor) -> None:
+        super().__init__(design, features, spins)
+        self._past, self._cells = (
+            spins[..., design.num_responses :],
+            matrix_cells(design.graph, design.lags, spins.device),
+        )
+
+    def fields(self, theta: Tensor) -> Tensor:
+        if self._cells is None:
+            return super().fields(theta)
+        design, (sources, targets) = self._design, (self._past.shape[-1], self._design.num_responses)
+        matrix = theta.new_zeros(len(theta), sources * targets).index_copy_(1, self._cells, design.coupling(theta))
+        return (self._past @ matrix.view(-1, sources, targets)).add_(design.field(theta, self._features))
+
+    def transpose(self, values: Tensor) -> Tensor:
+        if self._cells is None:
+            return super().transpose(values)
+        return self._design.join((self._past.mT @ values).flatten(1)[:, self._cells], self._for_fields(values))
+
+
+@cached_on_graph
+def matrix_cells(graph: Hypergraph, lags: int, device: torch.device) -> Tensor | None:
+    """Each lagged pair's place in a flat matrix `(past nodes, targets)`, or None if terms are too few, or not pairs."""
+    targets = graph.num_nodes // (lags + 1)
+    if not graph.is_pairwise or lags * targets**2 > _ENTRIES_PER_TERM * graph.num_terms:
+        return None
+    return torch.as_tensor((graph.members[1::2] - targets) * targets + graph.members[::2], device=device)
 
 
 class _Neighborhoods(NamedTuple):
@@ -173,9 +212,9 @@ def _by_order(graph: Hypergraph) -> list[Hypergraph]:
 
 
 @cached_on_graph
-def _neighborhoods(graph: Hypergraph) -> list[_Neighborhoods]:
+def _neighborhoods(graph: Hypergraph, responses: int) -> list[_Neighborhoods]:
     by_node, degrees = np.argsort(graph.members, kind="stable"), np.bincount(graph.members, minlength=graph.num_nodes)
-    starts, classes, groups = offsets_of(degrees), np.ceil(np.log2(degrees + 1)), []
+    starts, classes, groups = offsets_of(degrees), np.ceil(np.log2(degrees[:responses] + 1)), []
     for degree_class in np.unique(classes):
         nodes = np.flatnonzero(classes == degree_class)
         slots = np.arange(degrees[nodes].max())

@@ -85,11 +85,12 @@ class Summaries:
 def measure_gap(conditionals: Conditionals, theta: Tensor) -> Gap | None:
     """For one data set, the same in every call.
 
-    None if the rows are too few to compare with, as for one network, or the family has no likelihood to go on to.
+    None if the rows are too few to compare with, as for one network, or there is no other likelihood to go on to.
     """
     design, size = conditionals.design, float(conditionals.data.size)
     is_few = size < (LEAST_ROWS if design.tied else LEAST_UNTIED_ROWS)
-    if is_few or not design.graph.num_terms or conditionals.family != BINARY:
+    is_static = not (design.lags or conditionals.data.has_row_effects)
+    if is_few or not (is_static and design.graph.num_terms) or conditionals.family != BINARY:
         return None
     tolerance = tolerance_for(float(conditionals.data.effective_size))
     with private_seed():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.data.dataset import distinct_rows
+from pyro_ising.data.transitions import series_of
 from pyro_ising.distributions.ising import Ising
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.families.binary import require_binary
@@ -22,6 +23,10 @@ def log_likelihood(conditionals: Conditionals, theta: Tensor, stderr: float | No
     design, data = conditionals.design, conditionals.data
     require_binary(data.family, "log_likelihood")
     shape = broadcast_batches(fit=theta.shape[:-1], data=data.batch_shape)
+    if data.has_row_effects:
+        raise ValueError("With row_effects, each row's offset is fitted to that row, which leaves it no likelihood.")
+    if design.lags:
+        return _by_step(conditionals, theta, shape)
     stderr = min(max(0.01, design.graph.num_nodes / 5000), 0.1) if stderr is None else stderr
     rows, thetas = data.to("cpu"), theta.cpu().view(-1, design.size)
     tables = rows.spins[torch.arange(len(rows.spins)).view(data.batch_shape).expand(shape).flatten()]
@@ -32,6 +37,21 @@ def log_likelihood(conditionals: Conditionals, theta: Tensor, stderr: float | No
             conditionals.model(own), tables[owners == position], stderr, data.sum_range
         ).to(scores)
     return scores.view(shape if data.is_single_network else (*shape, -1)).to(data.spins.device)
+
+
+def _by_step(conditionals: Conditionals, theta: Tensor, shape: torch.Size) -> Tensor:
+    """Each step's given those before it, or 0 if it has none."""
+    data, series = conditionals.data, series_of(conditionals.data)
+    if data.is_incomplete or data.steps is None:
+        raise ValueError("With lags, log_likelihood needs a series without missing cells. Score its whole stretches.")
+    spins = (
+        data.spins.view(*data.batch_shape, *data.spins.shape[1:])
+        .expand(*shape, -1, -1)
+        .reshape(-1, *data.spins.shape[1:])
+    )
+    fields = conditionals.predictor(spins.double()).fields(theta.expand(*shape, -1).reshape(len(spins), -1))
+    scores = -data.family.loss(fields, spins[..., : fields.shape[-1]]).sum(-1)
+    return scores.new_zeros(len(spins), series.spins.shape[1]).index_copy(1, data.steps[:, 0], scores).view(*shape, -1)
 
 
 def _scored(model: Parameters, tables: Tensor, stderr: float, sum_range: SumRange | None) -> Tensor:

@@ -17,6 +17,7 @@ from pyro_ising.graphs.polynomial import sum_over_terms
 from pyro_ising.utils.tensors import holds
 
 __all__ = [
+    "MAX_TOTAL_COUPLING",
     "bounded_field",
     "draw",
     "entropy",
@@ -77,6 +78,7 @@ def entropy(model: Parameters) -> Tensor:
 
 def draw(model: Parameters, count: int) -> Tensor:
     """int8 spins `(sets, count, nodes)`."""
+    _require_resolvable(model)
     return _in_batches(model, _concatenate_parameters(model), lambda plan, sets: elimination.draw(plan, sets, count))
 
 
@@ -88,8 +90,8 @@ def most_likely(model: Parameters) -> Tensor:
 def _require_resolvable(model: Parameters) -> None:
     if holds(model.coupling.abs().sum(-1) <= MAX_TOTAL_COUPLING) is False:
         raise ValueError(
-            f"Exact means and entropies are limited to couplings whose sizes add up to {MAX_TOTAL_COUPLING:g}, past "
-            "which float64 loses the weaker terms. A coupling of 1e6 already ties spins together."
+            f"Exact draws, means and entropies are limited to couplings whose sizes add up to {MAX_TOTAL_COUPLING:g}, "
+            "past which float64 loses the weaker terms. A coupling of 1e6 already ties spins together."
         )
 
 

@@ -98,7 +98,7 @@ def read_spins(
 def read_given(given: Data, topology: Topology, like: Tensor) -> Tensor:
     """Spins to condition on as a tensor `(..., nodes)`, with NaN where free."""
     own = given.values() if isinstance(given, Mapping) else [given]
-    like = like.new_empty(0, device=common_device(like, *(each for each in own if isinstance(each, Tensor))))
+    like = delivered(like.new_empty(0), common_device(like, *(each for each in own if isinstance(each, Tensor))))
     if isinstance(given, Mapping):
         positions = torch.tensor([topology.index(label) for label in given], dtype=torch.long)
         values = torch.broadcast_tensors(*(as_real_tensors(given=value)[0].to(like) for value in given.values()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
-from pyro_ising.data.reading import FITTED_COLUMNS_PER_ROW, read_dataset, require_rows
+from pyro_ising.data.reading import FITTED_WIDTH, TIED_WIDTH, read_dataset, require_rows
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
@@ -55,6 +54,8 @@ def fit(
     counts: bool | None = None,
     min_sum: int | None = None,
     max_sum: int | None = None,
+    row_effects: bool = False,
+    lags: int = 0,
     method: Method = "auto",
     blocks: Iterable[Iterable[Label]] | None = None,
     positive: Hashable = None,
@@ -85,6 +86,9 @@ def fit(
         counts: Whether `weights` count rows, or are sampling weights of any scale. By default whole numbers count.
         min_sum: Rows were kept only if they had at least this many +1. The model is that of all rows, kept or not.
         max_sum: Likewise, at most.
+        row_effects: Each row has a free offset, added to every node's field. It needs many columns, and few terms.
+        lags: The rows are a time series, and each depends on this many before it. The model is a `KineticIsing`,
+            fitted by its true likelihood. No transition crosses from one of `clusters` to the next.
         method: `"pseudo"`-likelihood, for any size; `"composite"` likelihood; `"exact"` maximum likelihood, within
             exact reach; `"sampled"` maximum likelihood; or the closed forms `"mean_field"`, `"tap"` and `"bethe"`.
             `"auto"` is the pseudo-likelihood, unless its model's draws don't resemble the rows, and then maximum
@@ -114,10 +118,10 @@ def fit(
         weights=weights,
         covariates=covariates,
         clusters=clusters,
-        options=RowOptions(serial, counts, missing, min_sum, max_sum),
+        options=RowOptions(serial, counts, missing, min_sum, max_sum, row_effects, lags),
         positive=positive,
         family=family,
-        columns_per_row=math.inf if tied else FITTED_COLUMNS_PER_ROW,
+        width=TIED_WIDTH if tied else FITTED_WIDTH,
     )
     positions = read_blocks(blocks, dataset.topology)
     recipe = AllTerms(tied=tied, method=method, field=field, positive=positive, blocks=positions)

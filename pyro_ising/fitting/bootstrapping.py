@@ -21,6 +21,7 @@ from pyro_ising.estimation.covariance import LEAST_ROWS, central_interval
 from pyro_ising.estimation.design import Design
 from pyro_ising.fitting.draws import ParameterDraws
 from pyro_ising.fitting.fitted import Fit, require_fit
+from pyro_ising.fitting.kinetic_models import SeriesLike
 from pyro_ising.fitting.notes import on_withheld_rows
 from pyro_ising.fitting.recipe import Result, joined
 from pyro_ising.fitting.resampling import over_reweightings, refitted
@@ -159,6 +160,9 @@ def _resampled(
 def _simulated(
     fitted: Fit, work: Callable[[Dataset], Result], data: Dataset, replicates: int, executor: Executor | None
 ) -> Iterator[Result]:
+    if data.lags:
+        source = SeriesLike(fitted.conditionals.with_data(data), fitted.estimate.theta)
+        return source.simulation.over(lambda batch: work(source.transitions(batch.spins)), replicates, executor)
     data = as_independent(data)
     model = fitted.conditionals.with_data(data).model(fitted.estimate.theta[0])
     is_missing = one_row_each(data)[0].spins.isnan()

@@ -17,8 +17,9 @@ from pyro_ising.estimation.covariance import LEAST_ROWS
 from pyro_ising.estimation.finishing import LIKELIHOOD
 from pyro_ising.fitting.all_terms import fit
 from pyro_ising.fitting.fitted import Fit, estimated, require_fit
+from pyro_ising.fitting.kinetic_models import NullSeries
 from pyro_ising.fitting.null_tables import NullTables
-from pyro_ising.fitting.parameter_result import parameter_name
+from pyro_ising.fitting.parameter_result import term_name
 from pyro_ising.fitting.recipe import Recipe, Result, Selection, joined
 from pyro_ising.fitting.resampling import MOST_PER_BATCH, refitted
 from pyro_ising.fitting.shared_couplings import fit_shared
@@ -111,7 +112,9 @@ class Comparison(Displayed):
 
         columns = dict(zip(("first", "second"), self.coupling[0], strict=True))
         columns |= {name: getattr(self, name) for name in ("difference", "p_value", "adjusted_p_value")}
-        names = pd.Index([parameter_name("coupling", term) for term in self.topology.terms], name="parameter")
+        names = pd.Index(
+            [term_name("coupling", term, self.first.design.lags) for term in self.topology.terms], name="parameter"
+        )
         return pd.DataFrame({name: values.tolist() for name, values in columns.items()}, names)
 
     def _to_save(self, with_rows: bool) -> Comparison:
@@ -160,6 +163,7 @@ def compare(
     clusters: tuple[Data, Data] | None = None,
     serial: bool | None = None,
     counts: bool | None = None,
+    lags: int = 0,
     executor: Executor | None = None,
 ) -> Comparison:
     """Test whether two groups' couplings differ in overall strength, in structure, or in single terms.
@@ -183,6 +187,7 @@ def compare(
         clusters: Each group's labels, as in `fit`. A label that both groups have is one cluster.
         serial: As in `fit`, for both groups.
         counts: As in `fit`, for both groups.
+        lags: Likewise. Each group's series is then simulated from its own first steps.
         executor: As in `bootstrap`.
 
     References:
@@ -198,7 +203,7 @@ def compare(
     require_choice("paired", paired, (True, False))
     require_executor(executor)
     weights, clusters = _pair("weights", weights), _pair("clusters", clusters)
-    given = {"weights": weights[0], "clusters": clusters[0], "serial": serial, "counts": counts}
+    given = {"weights": weights[0], "clusters": clusters[0], "serial": serial, "counts": counts, "lags": lags or None}
     options = {name: value for name, value in given.items() if value is not None}
     fitted = require_fit(estimator(first, **options), "estimator's result")
     _require_comparable(fitted.data, first, weights[0], clusters[0])
@@ -212,11 +217,18 @@ def compare(
     groups, units = [each.data.to("cpu") for each in fits], None
     # A tied model is seldom true of many rows, so their variation is measured, as for its standard errors.
     is_measured = fitted.design.tied and min(float(group.size) for group in groups) >= LEAST_ROWS
-    if paired or is_measured or not all(group.rows.are_independent for group in groups):
+    if paired and fitted.design.lags:
+        raise ValueError("With lags, each step is new given its past, so there is nothing to pair. Leave paired out.")
+    if not fitted.design.lags and (paired or is_measured or not all(group.rows.are_independent for group in groups)):
         tables = first, second
         units = Units.of(groups, partners(tables, groups) if paired else None, joint_labels(tables, clusters))
-    null = NullTables(fit_shared(groups, fitted.design.to("cpu"), recipe), units)
+    models = fit_shared(groups, fitted.design.to("cpu"), recipe)
+    null = NullSeries(models) if fitted.design.lags else NullTables(models, units)
     topology, coupling = _refitted(fits, recipe, null, permutations, executor)
+    if fitted.design.lags:
+        # Simulated series have no dependence beyond the model's, which real ones may.
+        widening = coupling.new_tensor([max(group.design_effect, 1) ** 0.5 - 1 for group in groups])[:, None]
+        coupling[1:] += widening * (coupling[1:] - coupling[1:].mean(0))
     coupling = delivered(coupling, fits[1].data.result_device)
     return Comparison(fits[0], fits[1], topology, coupling, "paired" if paired else "unpaired")
 
@@ -232,6 +244,8 @@ def _pair(name: str, values: tuple[Data, Data] | None) -> tuple[Data, Data]:
 def _require_comparable(group: Dataset, table: Data, weights: Data, clusters: Data) -> None:
     if group.varies_by_row:
         raise ValueError("compare takes no covariates about rows, since the estimator's can't serve both groups.")
+    if group.has_row_effects or group.has_unlisted_pairs:
+        raise ValueError("compare takes no row_effects, and for so wide a table it needs a topology in the estimator.")
     if group.batch_shape:
         raise ValueError("compare takes one table for each group, but got a batch. Loop over it.")
     if not group.topology.num_terms:
@@ -239,12 +253,12 @@ def _require_comparable(group: Dataset, table: Data, weights: Data, clusters: Da
     has_own_weights = weights is None and occurrences(table) is None and group.is_weighted
     if has_own_weights or (clusters is None and group.rows.clusters is not None):
         raise ValueError("The estimator has weights or clusters of its own. Give compare a pair, one for each group.")
-    if group.rows.are_counts:
+    if group.rows.are_counts and not group.lags:
         whole_counts(group)
 
 
 def _refitted(
-    fits: list[Fit], recipe: Recipe, null: NullTables, total: int, executor: Executor | None
+    fits: list[Fit], recipe: Recipe, null: NullTables | NullSeries, total: int, executor: Executor | None
 ) -> tuple[Topology, Tensor]:
     """The terms that any fit has, and the couplings `(1 + simulations, 2, terms)`."""
     originals, data, device = (

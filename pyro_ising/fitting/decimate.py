@@ -8,7 +8,8 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from pyro_ising.data.reading import SELECTED_COLUMNS_PER_ROW, read_dataset
+from pyro_ising.data.dataset import Dataset
+from pyro_ising.data.reading import SELECTED_WIDTH, read_dataset
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.families.binary import FamilyLike
@@ -18,6 +19,7 @@ from pyro_ising.fitting.recipe import RefitMethod, RestoringSelection
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import TopologyLike
 from pyro_ising.selection.decimation import decimate_by_evidence, decimate_by_tilt, filled_in
+from pyro_ising.selection.growing import grow_by_evidence, is_better_grown
 from pyro_ising.selection.path import Path
 from pyro_ising.selection.selected import Selected
 from pyro_ising.utils.arguments import require_choice
@@ -39,6 +41,8 @@ def decimate(
     counts: bool | None = None,
     min_sum: int | None = None,
     max_sum: int | None = None,
+    row_effects: bool = False,
+    lags: int = 0,
     positive: Hashable = None,
     missing: Missing = None,
     family: FamilyLike = "binary",
@@ -50,6 +54,9 @@ def decimate(
     the law g of their couplings are learnt from the other candidates of its order, by empirical Bayes.
 
     The result's `path` holds the models from all the candidates down to none.
+
+    Where the candidates far outnumber the rows, and with `row_effects`, it starts from no terms instead. It admits
+    those with the largest scores, prunes by the same rule, and repeats. The path then starts at the chosen model.
 
     Args:
         topology: The candidates, of any order. By default, all pairs.
@@ -79,10 +86,11 @@ def decimate(
         weights=weights,
         covariates=covariates,
         clusters=clusters,
-        options=RowOptions(serial, counts, missing, min_sum, max_sum),
+        options=RowOptions(serial, counts, missing, min_sum, max_sum, row_effects, lags),
         positive=positive,
         family=family,
-        columns_per_row=SELECTED_COLUMNS_PER_ROW,
+        width=SELECTED_WIDTH,
+        needs_list=lambda pairs, rows: rule == "tilted" or not is_better_grown(pairs, rows),
     )
     return estimated(Decimation(rule=rule, method=method, field=field, positive=positive), dataset).warned()
 
@@ -91,7 +99,16 @@ def decimate(
 class Decimation(RestoringSelection):
     rule: Literal["evidence", "tilted"]
 
+    def starts_empty(self, data: Dataset) -> bool:
+        is_large = data.has_unlisted_pairs or is_better_grown(data.topology.num_terms, data.spins.shape[1])
+        return self.rule == "evidence" and (is_large or data.has_row_effects)
+
     def select(self, conditionals: Conditionals) -> Selected:
+        if (
+            conditionals.data.topology.num_terms > conditionals.design.graph.num_terms
+            or conditionals.data.has_unlisted_pairs
+        ):
+            return grow_by_evidence(conditionals)
         return decimate_by_tilt(conditionals) if self.rule == "tilted" else decimate_by_evidence(conditionals)
 
     def finish_path(self, path: Path, conditionals: Conditionals, theta: Tensor) -> Path:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Self
 from torch import Tensor
 
 from pyro_ising.estimation.covariance import central_interval
-from pyro_ising.fitting.parameter_result import ParameterResult, parameter_name
-from pyro_ising.utils.modes import on_demand
+from pyro_ising.fitting.parameter_result import ParameterResult
+from pyro_ising.utils.modes import on_demand, plain_modes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +21,7 @@ class ParameterDraws(ParameterResult):
         """`(draws, size)`."""
         raise NotImplementedError
 
+    @plain_modes()
     def _to_save(self, with_rows: bool) -> Self:
         saved = copy.copy(self)
         vars(saved).update(data=self.data.to_save(with_rows))
@@ -44,7 +45,7 @@ class ParameterDraws(ParameterResult):
 
     @on_demand
     def _names(self) -> list[str]:
-        return [parameter_name(*self._name(at)) for at in range(self.design.size)]
+        return [self._label(at) for at in range(self.design.size)]
 
     def _table(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> pd.DataFrame:
         """Each parameter's spread, between other columns. One that is only as long as the couplings ends in NaN."""
@@ -58,4 +59,4 @@ class ParameterDraws(ParameterResult):
 
     def _field_of(self, theta: Tensor) -> Tensor:
         field = self.conditionals.field(theta)
-        return self.data.as_result(field if self.data.varies_by_row else field[..., 0, :])
+        return self.data.as_result(field if self.data.has_fields_by_row else field[..., 0, :])

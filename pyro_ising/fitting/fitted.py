@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,13 +22,16 @@ from pyro_ising.estimation.covariance import LEAST_ROWS, StandardErrors, standar
 from pyro_ising.estimation.design_effects import design_effects
 from pyro_ising.estimation.finishing import LIKELIHOOD
 from pyro_ising.estimation.observed_terms import observed_shares
+from pyro_ising.estimation.row_effects import require_little_bias
+from pyro_ising.fitting.kinetic_models import kinetic_model
 from pyro_ising.fitting.notes import doubts, on_simulating, on_withheld_rows
-from pyro_ising.fitting.parameter_result import ParameterResult, parameter_name
-from pyro_ising.fitting.recipe import Recipe, Result
+from pyro_ising.fitting.parameter_result import ParameterResult
+from pyro_ising.fitting.recipe import Recipe, Result, Selection
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import Label, Term
 from pyro_ising.sampling.sampler import Sampler
 from pyro_ising.selection.path import Path
+from pyro_ising.utils.arguments import require_choice
 from pyro_ising.utils.modes import on_demand, plain_modes
 from pyro_ising.utils.seeding import private_seed
 
@@ -84,8 +88,10 @@ class Fit(ParameterResult):
         self.design, self.estimate, self._path, self.finishes = result
 
     @on_demand
-    def model(self) -> Ising:
-        """The fitted `Ising`. After selection its topology holds only the kept terms."""
+    def model(self) -> Ising | Any:
+        """The fitted `Ising`, or with lags `KineticIsing`. After selection its topology holds only the kept terms."""
+        if self.design.lags:
+            return kinetic_model(self.conditionals, self.estimate.theta.view(*self.data.batch_shape, -1))
         theta, distribution = self.estimate.theta, distribution_of(self.data.family)
         # The terms that any selection in a batch kept may together be out of reach.
         is_exact = self.recipe.method == "exact" and exact.find_plan(self.design.graph)
@@ -98,13 +104,13 @@ class Fit(ParameterResult):
     @property
     def sampler(self) -> Sampler | None:
         """The model's, if it has been made, since a user may have given it another."""
-        return self.model.sampler if "model" in vars(self) else None
+        return getattr(vars(self).get("model"), "sampler", None)
 
     @classmethod
     def restored(cls, recipe: Recipe, data: Dataset, result: Result, findings: Findings, is_exact: bool) -> Fit:
         """A fit whose path is complete, and which needn't read its rows for anything that it shows."""
         fitted = cls(recipe, data, result)
-        if not is_exact:  # as for an exact fit that an earlier release pickled
+        if not (is_exact or data.lags):  # as for an exact fit that an earlier release pickled
             fitted.model = Ising(fitted.model.topology, *fitted.model.unexpanded_parameters)
         errors, constant, unobserved, notes = findings
         vars(fitted).update(path=result.path, constant=constant, unobserved=unobserved, _simulation_notes=notes)
@@ -129,18 +135,25 @@ class Fit(ParameterResult):
             field = self._errors_of(self.conditionals.with_data(data)).field
             findings = findings._replace(standard_errors=self._errors._replace(field=field))
         result = self.result._replace(path=self.path)
-        return Fit.restored(self.recipe, data, result, findings, self.model.likelihood == "exact")
+        return Fit.restored(self.recipe, data, result, findings, self.has_exact_model)
+
+    @property
+    def has_exact_model(self) -> bool:
+        return getattr(self.model, "likelihood", None) == "exact"
 
     @property
     def method(self) -> str | tuple[str, ...]:
         """The method that gave the estimate, never `"auto"`. For a batch, a flat tuple of them."""
-        return self._methods if self.data.batch_shape else self._methods[0]
+        # In a series, the conditionals' product is the likelihood.
+        methods = tuple("exact" if self.design.lags and each == "pseudo" else each for each in self._methods)
+        return methods if self.data.batch_shape else methods[0]
 
     @property
     def estimator(self) -> str:
         """The estimator's name, with the method that it ended on."""
         methods = set(self._methods)
-        return str(self.recipe.with_method(methods.pop()) if len(methods) == 1 else self.recipe)
+        name = str(self.recipe.with_method(methods.pop()) if len(methods) == 1 else self.recipe)
+        return name.replace("pseudo-", "") if self.design.lags else name
 
     @property
     def result(self) -> Result:
@@ -164,7 +177,18 @@ class Fit(ParameterResult):
 
     @property
     def field_se(self) -> Tensor:
-        return self._shaped(self._errors.field)
+        """Shaped like `model.field`. With row effects, the offsets are taken as known."""
+        if self.design.lags and self.data.varies_by_row:
+            return self._shaped(self._errors.coefficients[:, :1] * self.design.has_intercept)
+        errors = self._shaped(self._errors.field)
+        return errors.expand_as(self.model.field) if self.data.has_row_effects else errors
+
+    @on_demand
+    def row_effects(self) -> Tensor | None:
+        """Each row's offset `(rows,)`, if they were asked for. `model.field` includes them."""
+        if not self.data.has_row_effects or self.data.withheld:
+            return None
+        return self._shaped(self.conditionals.offsets(self.estimate.theta))[..., 0]
 
     @property
     def slopes(self) -> Tensor:
@@ -180,7 +204,10 @@ class Fit(ParameterResult):
         """The nodes that never vary. They have no couplings, and the field of half a contrary observation."""
         if not self.design.has_node_intercepts:
             return ()
-        return tuple(self.data.topology.nodes[node] for node in self.data.is_constant.any(0).nonzero()[:, 0])
+        nodes = (self.data.series or self.data).topology.nodes
+        return tuple(
+            dict.fromkeys(nodes[node % len(nodes)] for node in self.data.is_constant.any(0).nonzero()[:, 0].tolist())
+        )
 
     @property
     def separated(self) -> tuple[Term | Label, ...]:
@@ -205,7 +232,9 @@ class Fit(ParameterResult):
         return tuple(on_simulating(self, self._methods))
 
     @plain_modes()
-    def log_likelihood(self, data: Data, *, covariates: Data = None, stderr: float | None = None) -> Tensor:
+    def log_likelihood(
+        self, data: Data, *, covariates: Data = None, clusters: Data = None, stderr: float | None = None
+    ) -> Tensor:
         """Each row's normalised `log p(x)`, whatever the method of fit. Compare models by it, on held-out rows.
 
         It is the log weight less log Z. Missing cells are summed out. Beyond exact reach log Z is estimated by
@@ -214,6 +243,7 @@ class Fit(ParameterResult):
         Args:
             data: Rows, read as the fit's own were. A batch of tables broadcasts with a batch of fits.
             covariates: Those of these rows. Covariates about the nodes, or about the fit's own rows, carry over.
+            clusters: With lags, which series each row belongs to. A row's value is then given those before it, or 0.
             stderr: The error allowed in log Z. By default 0.01, rising to 0.1 from 50 to 500 nodes.
 
         Returns:
@@ -224,7 +254,7 @@ class Fit(ParameterResult):
             >>> fitted.log_likelihood([[1, 1], [1, -1], [-1, 1], [-1, -1]]).exp().sum()
             tensor(1.0000)
         """
-        rows = read_like(self.data, self.recipe.positive, data, PerRow(covariates=covariates), to_fit=False)
+        rows = read_like(self.data, self.recipe.positive, data, PerRow(None, covariates, clusters), to_fit=False)
         theta = self.estimate.theta.view(*self.data.batch_shape, -1)
         return rows.as_result(scoring.log_likelihood(self.conditionals.with_data(rows), theta, stderr))
 
@@ -283,7 +313,7 @@ class Fit(ParameterResult):
             "estimate": design.in_raw_units(estimate.theta[0]).tolist(),
             "note": ["separated" if flagged else "" if moved else why for moved, flagged, why in flags],
         }
-        return pd.DataFrame(columns, pd.Index([parameter_name(*name) for name in names], name="parameter"))
+        return pd.DataFrame(columns, pd.Index([*map(self._label, range(design.size))], name="parameter"))
 
     def warned(self) -> Fit:
         """This fit, after warning the caller of what makes it doubtful."""
@@ -295,7 +325,7 @@ class Fit(ParameterResult):
         topology = self.topology
         batch = f", for each of {len(self.data.spins)} data sets" if self.data.batch_shape else ""
         lines = [
-            f"Fit by {self.estimator}: {topology.num_nodes} nodes, {topology.num_terms} terms, "
+            f"Fit by {self.estimator}: {self.design.num_responses} nodes, {topology.num_terms} terms, "
             f"{self.data.describe()}{batch}."
         ]
         if self.design.tied and not batch:
@@ -317,7 +347,7 @@ class Fit(ParameterResult):
     def _has_quick_errors(self) -> bool:
         """Whether they are known, or follow from one small sandwich."""
         is_simulated = self.design.tied and float(self.data.size) < LEAST_ROWS
-        is_sandwich = self.method == "pseudo" and not (is_simulated or self.data.withheld)
+        is_sandwich = self._methods[0] == "pseudo" and not (is_simulated or self.data.withheld)
         work = self.data.spins.shape[1] * self.design.size**2 * (LEAST_COPIES if self.data.is_incomplete else 1)
         is_small = self.design.size <= _MOST_SHOWN_ERRORS and work <= _MOST_SHOWN_WORK
         return "_standard_errors" in vars(self) or (is_sandwich and is_small)
@@ -337,10 +367,10 @@ class Fit(ParameterResult):
         errors = []
         for position, data in enumerate(self.data.each()):
             estimate = self.estimate.select(slice(position, position + 1))
-            conditionals = Conditionals(self.design, data)
-            deviations = self.recipe.deviations(conditionals.compressed(), estimate, self._methods[position])
+            compressed = Conditionals(self.design, data).compressed()
+            deviations = self.recipe.deviations(compressed, estimate, self._methods[position])
             if not data.rows.are_independent:
-                deviations = deviations * design_effects(conditionals, estimate).sqrt()
+                deviations = deviations * design_effects(self.recipe.objective(self.design, data), estimate).sqrt()
             errors.append(standard_errors(shown, deviations))
         return StandardErrors(*map(torch.stack, zip(*errors, strict=True)))
 
@@ -351,7 +381,7 @@ class Fit(ParameterResult):
     def _shaped(self, values: Tensor) -> Tensor:
         """From `(data sets, rows or 1, last)` to the model's batch shape and dtype."""
         values = self.data.as_result(values.reshape(*self.data.batch_shape, *values.shape[1:]))
-        return values if self.data.varies_by_row else values[..., 0, :]
+        return values if self.data.has_fields_by_row and not self.design.lags else values[..., 0, :]
 
     def _slopes_of(self, coefficients: Tensor) -> Tensor:
         slopes = coefficients[:, int(self.design.has_intercept) :]
@@ -360,8 +390,27 @@ class Fit(ParameterResult):
 
 def estimated(recipe: Recipe, data: Dataset, repeated: Result | None = None) -> Fit:
     """Run a recipe."""
+    recipe = suited(recipe, data)
+    if data.has_row_effects:
+        terms = data.topology.hypergraph.select_terms(
+            np.arange(0 if isinstance(recipe, Selection) else data.topology.num_terms)
+        )
+        require_little_bias(terms, data)
+    result = recipe.run(data, repeated)
+    if data.has_row_effects and isinstance(recipe, Selection):
+        require_little_bias(result.design.graph, data)
+    return Fit(recipe, data, result)
+
+
+def suited(recipe: Recipe, data: Dataset) -> Recipe:
+    """The recipe as it runs on these data, if its method can."""
     recipe.require_family(data.family)
-    return Fit(recipe, data, recipe.run(data, repeated))
+    if data.lags:
+        require_choice("With lags, method", recipe.method, ("auto", "exact", "pseudo", "mean_field", "tap"))
+        return recipe.with_method("pseudo") if recipe.method in ("auto", "exact") else recipe
+    if data.has_row_effects:
+        require_choice("With row_effects, method", recipe.method, ("auto", "pseudo"))
+    return recipe
 
 
 def require_fit(fitted: object, name: str = "fitted") -> Fit:

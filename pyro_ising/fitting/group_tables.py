@@ -14,7 +14,7 @@ from pyro_ising.data.dataset import Dataset, distinct_rows
 from pyro_ising.data.rows import Rows
 from pyro_ising.data.stand_ins import stratified_indices
 from pyro_ising.estimation.conditionals import Conditionals
-from pyro_ising.estimation.missing import Completions
+from pyro_ising.estimation.missing import completed_at
 from pyro_ising.families.binary import BINARY
 from pyro_ising.fitting.shared_couplings import GroupModel
 from pyro_ising.utils.seeding import count_generator, random_tensor
@@ -73,7 +73,7 @@ class GroupTables:
         """The group's own statistics, scaled to a table's size. Those of missing cells are expected values."""
         conditionals, theta = self.null
         if self._data.is_incomplete:
-            conditionals = Completions(conditionals.compressed(), theta).at(theta).conditionals
+            conditionals = completed_at(conditionals.compressed(), theta)
         return conditionals.statistics()[0] * (self.size / float(self._data.size))
 
     def expected_sums(self) -> Tensor:

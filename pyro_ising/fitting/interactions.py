@@ -8,7 +8,7 @@ from typing import get_args
 from pyro_ising.data.term_factors import for_selection
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.finishing import FINISHED_METHODS
-from pyro_ising.fitting.fitted import Fit, require_fit
+from pyro_ising.fitting.fitted import Fit, require_fit, suited
 from pyro_ising.fitting.recipe import Recipe, RefitMethod, RestoringSelection, Result
 from pyro_ising.graphs.columns import Data
 from pyro_ising.selection.higher_terms import require_searchable, with_higher_terms
@@ -50,13 +50,14 @@ def find_interactions(
     """
     require_choice("method", method, get_args(RefitMethod))
     order, dataset = require_count("order", order, minimum=3), require_fit(fitted).read_one(data, weights, clusters)
-    require_searchable(dataset.topology.num_nodes, order)
+    require_searchable(dataset, order)
     if fitted.design.tied:
         raise ValueError("fitted has tied couplings, but the search gives each term its own. Fit without tied=True.")
     # The search moves by pseudo-likelihood, so a repeat of it has no use for the base's last step.
     base = fitted.recipe.with_method("pseudo") if fitted.recipe.method in FINISHED_METHODS else fitted.recipe
-    recipe = InteractionSearch(base=base, order=order, method=method, field=base.field, positive=base.positive)
-    recipe.require_family(dataset.family)
+    recipe = suited(
+        InteractionSearch(base=base, order=order, method=method, field=base.field, positive=base.positive), dataset
+    )
     selected = with_higher_terms(fitted.conditionals.with_data(for_selection(dataset)), fitted.estimate.theta, order)
     result = recipe.finished(Result(*selected), dataset)
     return Fit(recipe, dataset, result).warned()

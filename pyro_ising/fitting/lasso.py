@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from pyro_ising.data.reading import SELECTED_COLUMNS_PER_ROW, read_dataset
+from pyro_ising.data.reading import SELECTED_WIDTH, read_dataset
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.families.levels import Missing
@@ -40,6 +40,8 @@ def lasso(
     counts: bool | None = None,
     min_sum: int | None = None,
     max_sum: int | None = None,
+    row_effects: bool = False,
+    lags: int = 0,
     positive: Hashable = None,
     missing: Missing = None,
 ) -> Fit:
@@ -88,9 +90,9 @@ def lasso(
         weights=weights,
         covariates=covariates,
         clusters=clusters,
-        options=RowOptions(serial, counts, missing, min_sum, max_sum),
+        options=RowOptions(serial, counts, missing, min_sum, max_sum, row_effects, lags),
         positive=positive,
-        columns_per_row=SELECTED_COLUMNS_PER_ROW,
+        width=SELECTED_WIDTH,
     )
     recipe: Selection
     if rule is None:

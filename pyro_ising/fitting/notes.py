@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pyro_ising.data.dataset import Dataset
+from pyro_ising.estimation.closed_forms import CLOSED_FORMS
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.discrepancy import Discrepancy
 from pyro_ising.estimation.observed_terms import informative_shares, observed_shares
 from pyro_ising.estimation.resemblance import measure_gap
 from pyro_ising.families.binary import BINARY
 from pyro_ising.fitting.recipe import NAMES
+from pyro_ising.graphs.lags import arrow_label
 from pyro_ising.graphs.topology import Term
 from pyro_ising.sampling.sampler import MixingError
 from pyro_ising.utils.arguments import preview
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from pyro_ising.fitting.fitted import Fit
 
 _LEAST_EXPECTED = 10
+_NO_SOLUTION = (
+    "This inverse has no solution here: the couplings are too strong for TAP's equation to have a root, or some "
+    "columns repeat others. These are only the nearest values. Leave method out for maximum likelihood."
+)
 
 
 def doubts(fitted: Fit) -> list[str]:
@@ -45,7 +51,8 @@ def doubts(fitted: Fit) -> list[str]:
             "Fill in what a skip implies, or fit only the rows that were asked."
         )
     if not fitted.estimate.converged.all():
-        notes.append("The optimiser did not converge.")
+        is_inverse = fitted.design.lags and fitted.recipe.method in CLOSED_FORMS
+        notes.append(_NO_SOLUTION if is_inverse else "The optimiser did not converge.")
     if fitted.data.rows.doubt:
         notes.append(fitted.data.rows.doubt)
     if stranded := [each.gap for each in fitted.finishes if each.is_stranded]:
@@ -60,7 +67,7 @@ def doubts(fitted: Fit) -> list[str]:
 def _skipped_pairs(fitted: Fit) -> list[Term]:
     """Among the candidates, since a selection drops such pairs."""
     data, graph = fitted.data, fitted.data.topology.hypergraph
-    if len(data.spins) > 1 or not (data.is_incomplete and fitted.design.has_node_intercepts):
+    if len(data.spins) > 1 or data.lags or not (data.is_incomplete and fitted.design.has_node_intercepts):
         return []
     seen = observed_shares(graph, data)[0]
     terms = ((informative_shares(graph, data) == 0) & (seen > 0)).nonzero()[:, 0].tolist()
@@ -91,6 +98,8 @@ def on_simulating(fitted: Fit, methods: tuple[str, ...]) -> list[str]:
 
 
 def on_withheld_rows(data: Dataset, design: Design) -> list[str]:
+    if data.withheld and data.has_row_effects:
+        return ["It was saved without its rows, so its fields have none of their offsets."]
     if not (data.withheld and data.withheld.has_covariates):
         return []
     where = "their means" if design.has_intercept else "zero"
@@ -98,7 +107,9 @@ def on_withheld_rows(data: Dataset, design: Design) -> list[str]:
 
 
 def _on_separation(fitted: Fit) -> str:
-    separated = fitted.separated
+    separated, lags = fitted.separated, fitted.design.lags
+    if lags:
+        separated = tuple(arrow_label(each, lags) if each in fitted.topology.terms else each for each in separated)
     # Labels can be whole questions, and then fewer fit in a line or two.
     names = next((text for limit in range(6, 0, -1) if len(text := preview(separated, limit)) <= 160), None)
     remedy = (

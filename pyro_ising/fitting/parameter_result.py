@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.design import Design
+from pyro_ising.graphs.lags import arrow_label
 from pyro_ising.graphs.topology import Topology
 from pyro_ising.utils.display import Displayed
 
@@ -16,6 +17,10 @@ from pyro_ising.utils.display import Displayed
 def parameter_name(kind: str, owner: Hashable) -> str:
     """Such as `coupling[a, b]` or `field[a]`."""
     return f"{kind}[{', '.join(map(str, owner)) if isinstance(owner, tuple) else owner}]"
+
+
+def term_name(kind: str, term: Any, lags: int) -> str:
+    return parameter_name(kind, arrow_label(term, lags) if lags else term)
 
 
 class ParameterName(NamedTuple):
@@ -48,6 +53,12 @@ class ParameterResult(Displayed):
     def conditionals(self) -> Conditionals:
         return Conditionals(self.design, self.data)
 
+    def _label(self, position: int) -> str:
+        """Such as `coupling[a, b]`, or in a series `coupling[b → a]`."""
+        kind, owner = self._name(position)
+        is_term = position < self.design.num_couplings
+        return term_name(kind, owner, self.design.lags if is_term else 0)
+
     def _name(self, position: int) -> ParameterName:
         design, data, nodes = self.design, self.data, self.data.topology.nodes
         if position < design.num_couplings:
@@ -60,4 +71,6 @@ class ParameterResult(Displayed):
         feature, node = divmod(position - design.num_couplings, design.field_shape[1])
         covariates = () if data.covariates is None else data.covariates.labels
         kinds = ["field"] * design.has_intercept + [f"slope on {label}" for label in covariates]
-        return ParameterName(kinds[feature], nodes[node] if design.per_node else "all nodes")
+        return ParameterName(
+            kinds[feature], (data.series or data).topology.nodes[node] if design.per_node else "all nodes"
+        )

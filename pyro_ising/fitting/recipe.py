@@ -126,10 +126,16 @@ class Selection(Recipe):
     def run(self, data: Dataset, repeated: Result | None = None) -> Result:
         require_rows(data)
         design, results = Design.of(data, field=self.field), []
+        if self.starts_empty(data):
+            design = design.restricted(torch.arange(0))
         for one in (for_selection(each).compressed() for each in data.each()):
             selected = self.select(completed_for_selection(Conditionals(design, one)))
             results.append(self.finished(Result(*selected), one, repeated))
         return results[0] if len(results) == 1 else joined(results)
+
+    def starts_empty(self, data: Dataset) -> bool:
+        """Whether `select` is given no terms, and finds them among the data's candidates."""
+        return False
 
     def _named(self, selection: str) -> str:
         return f"{selection}, refitted by {NAMES[self.method]}" if self.method in ("exact", "sampled") else selection

@@ -97,9 +97,12 @@ def roc(fitted: Fit, truth: Ising) -> pd.DataFrame:
     else:
         ranking = shared_coupling(fitted.model).cpu().abs().argsort(descending=True)
         counts, hits = torch.arange(len(ranking) + 1), torch.nn.functional.pad(is_true[ranking].cumsum(0), (1, 0))
+    absent = int((~is_true).sum())
+    if fitted.data.has_unlisted_pairs:
+        absent = math.comb(candidates.num_nodes, 2) - sum(len(term) == 2 for term in true)
     columns = {
         "terms": counts,
-        "false_positive_rate": (counts - hits) / (~is_true).sum().clamp(min=1),
+        "false_positive_rate": (counts - hits) / max(absent, 1),
         "true_positive_rate": hits / max(len(true), 1),
     }
     return pd.DataFrame({name: values.tolist() for name, values in columns.items()}).sort_values(

@@ -15,7 +15,7 @@ from pyro_ising.estimation.conditionals import Conditionals
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.finishing import LIKELIHOOD, finish
 from pyro_ising.estimation.likelihood import ExactLikelihood, exact_nanoseconds
-from pyro_ising.estimation.missing import maximise_observed
+from pyro_ising.estimation.missing import completed_for_selection, maximise_observed
 from pyro_ising.estimation.resemblance import measure_gap
 from pyro_ising.families.binary import BINARY
 from pyro_ising.fitting.recipe import Recipe, Selection, joined
@@ -44,6 +44,8 @@ def fit_shared(groups: Sequence[Dataset], design: Design, recipe: Recipe) -> lis
     each group.
     """
     own = [Conditionals(design.with_graph(group.topology.hypergraph), group) for group in groups]
+    if design.lags:  # each series is completed apart
+        own = [completed_for_selection(each) for each in own]
     pooled = _pooled([each.compressed() for each in own])
     if isinstance(recipe, Selection) and pooled.size > min(MOST_PARAMETERS, float(pooled.data.size)):
         # So many couplings would fit the noise, so only the terms that either group keeps are shared.
@@ -52,6 +54,8 @@ def fit_shared(groups: Sequence[Dataset], design: Design, recipe: Recipe) -> lis
         pooled, own = pooled.with_graph(graph), [each.with_graph(graph) for each in own]
     estimate = maximise_observed(pooled)
     models = _by_group(pooled, estimate.theta, own)
+    if design.lags:
+        return models
     cost = exact_nanoseconds(own[0], 2)
     if pooled.family != BINARY or (cost > _CHEAP_NANOSECONDS and all(map(_resembles, models))):
         return models
@@ -76,6 +80,8 @@ def _pooled(groups: list[Conditionals]) -> Conditionals:
         spins=torch.cat([each.data.spins.to(first.spins) for each in groups], 1),
         weights=torch.cat([each.data.weights / each.data.design_effect for each in groups], 1),
         rows=Rows(),
+        source=None,
+        steps=None,
         design_effect=1.0,
         covariates=Covariates(values, tuple(range(values.shape[-1]))) if values.numel() else None,
     )

@@ -8,7 +8,7 @@ import torch
 
 from pyro_ising.data.simulation import Simulation
 from pyro_ising.data.stand_ins import representative_rows
-from pyro_ising.estimation.missing import Completions
+from pyro_ising.estimation.missing import completed_at
 from pyro_ising.fitting.fitted import Fit, require_fit
 from pyro_ising.graphs.columns import Data
 from pyro_ising.selection.candidates import Leaders, prefixes
@@ -44,7 +44,9 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
     import pandas as pd
 
     dataset, leaders = require_fit(fitted).read_one(data, weights), Leaders(require_count("count", count))
-    require_searchable(dataset.topology.num_nodes, 3)
+    if dataset.lags:
+        raise ValueError("triplet_errors is for a fit without lags. Use find_interactions, or goodness_of_fit.")
+    require_searchable(dataset, 3)
     conditionals, theta = fitted.conditionals.with_data(dataset), fitted.estimate.theta
     like = representative_rows(dataset).data
     tables = Simulation.of(conditionals.with_data(like).model(theta[0]), like, fitted.sampler).batches(
@@ -52,12 +54,12 @@ def triplet_errors(data: Data, fitted: Fit, count: int = 100, *, weights: Data =
     )
     drawn = torch.cat([table.spins.flatten(0, 1).float() for table in tables])
     if dataset.is_incomplete:
-        dataset = Completions(conditionals, theta).at(theta).conditionals.data
+        dataset = completed_at(conditionals, theta).data
     # With the model's rows weighted negatively, one weighted moment is the difference.
     centred = torch.cat([dataset.spins[0].float() - dataset.mean.float(), drawn - drawn.mean(0)]).T.contiguous()
     shares = torch.cat([dataset.weights[0] / dataset.size, drawn.new_full((len(drawn),), -1 / len(drawn))]).float()
     for prefix, later in prefixes(len(centred), 3):
-        leaders.offer(prefix, (centred[later] * (centred[prefix] * shares)) @ centred[later].T)
+        leaders.offer(prefix, later, (centred[later] * (centred[prefix] * shares)) @ centred[later].T)
     nodes = dataset.topology.nodes
     rows = [(tuple(nodes[node] for node in term), error) for error, term in leaders.ranked()]
     return pd.DataFrame(rows, columns=["triplet", "error"])

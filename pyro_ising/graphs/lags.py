@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from pyro_ising.graphs.hypergraph import Hypergraph, Indices, cached_on_graph
-from pyro_ising.graphs.topology import Label, Term, Topology, TopologyLike, _require_generable, as_topology
+from pyro_ising.graphs.topology import Label, Term, Topology, TopologyLike, as_topology, require_generable
 from pyro_ising.utils.arguments import require_count
 
 
@@ -62,7 +62,7 @@ def all_lagged_pairs(nodes: Sequence[Label], lags: int) -> Topology:
     """
     labels, lags = Topology(nodes, []).nodes, require_count("lags", lags)
     size = len(labels)
-    _require_generable(lags * size**2, f"All pairs of {size:,} nodes at {lags} lags")
+    require_generable(lags * size**2, f"All pairs of {size:,} nodes at {lags} lags")
     pairs = np.empty((lags, size, size, 2), np.int64)
     pairs[..., 0] = np.arange(size)[:, None]
     pairs[..., 1] = np.arange(size, (lags + 1) * size).reshape(lags, 1, size)
@@ -122,7 +122,7 @@ def _is_lagged_label(label: Any) -> bool:
 
 
 def _lagged_labels(nodes: Sequence[Label], lags: int) -> tuple[Label, ...]:
-    _require_generable(lags * len(nodes), f"A model of {len(nodes):,} nodes at {lags:,} lags", "room for ")
+    require_generable(lags * len(nodes), f"A model of {len(nodes):,} nodes at {lags:,} lags", "room for ")
     return tuple((node, lag) for lag in range(lags + 1) for node in nodes)
 
 
@@ -144,7 +144,7 @@ def _at_each_lag(nodes: Sequence[Label], tables: list[Indices], lags: int) -> To
     size = len(nodes)
     pairs = np.concatenate([np.arange(size).repeat(2).reshape(-1, 2), *(t for t in tables if t.shape[1] == 2)])
     tables = [np.stack(np.divmod(np.unique(pairs @ [size, 1]), size), -1), *(t for t in tables if t.shape[1] > 2)]
-    _require_generable(lags * sum(map(len, tables)), f"This topology at {lags} lags")
+    require_generable(lags * sum(map(len, tables)), f"This topology at {lags} lags")
     lagged = []
     for table in tables:
         table = np.column_stack([table[:, 0], np.sort(table[:, 1:], 1)])

@@ -66,7 +66,7 @@ class Topology(Saveable):
             ((0, 1), (0, 2), (1, 3), (2, 3))
         """
         rows, cols = require_count("rows", rows), require_count("cols", cols)
-        _require_generable(2 * rows * cols, f"Topology.grid({rows}, {cols})")
+        require_generable(2 * rows * cols, f"Topology.grid({rows}, {cols})")
         sites = np.arange(rows * cols).reshape(rows, cols)
         neighbors = np.stack([np.roll(sites, -1, 1), np.roll(sites, -1, 0)], -1)
         joined = np.ones((rows, cols, 2), np.bool_)
@@ -86,7 +86,7 @@ class Topology(Saveable):
         labels = _read_nodes(nodes)
         count = len(labels)
         sizes = range(2, min(require_count("order", order, minimum=2), count) + 1)
-        _require_generable(sum(math.comb(count, size) for size in sizes), f"Topology.complete({count}, order={order})")
+        require_generable(sum(math.comb(count, size) for size in sizes), f"Topology.complete({count}, order={order})")
         tables = [np.arange(count)[:, None]]
         for _ in sizes:
             tables.append(_extend_combinations(tables[-1], count))
@@ -255,7 +255,7 @@ def _read_nodes(nodes: int | Iterable[Label]) -> Sequence[Label]:
     return labels
 
 
-def _require_generable(num_terms: int, call: str, bound: str = "") -> None:
+def require_generable(num_terms: int, call: str, bound: str = "") -> None:
     if num_terms > MAX_GENERATED_TERMS:
         raise ValueError(
             f"{call} would have {bound}{num_terms:,} terms, over the limit of {MAX_GENERATED_TERMS:,}. "
@@ -270,12 +270,12 @@ def _one_step_on(reachable: Any, adjacency: Any, call: str) -> Any:
     size, degrees, rows = reachable.shape[0], np.diff(adjacency.indptr), np.diff(reachable.indptr)
     # A row reaches at least as many nodes as any one of its own does, and at most as many as all of them.
     least = np.maximum.reduceat(degrees[reachable.indices], reachable.indptr[:-1][rows > 0]) if reachable.nnz else rows
-    _require_generable((int(least.sum(dtype=np.int64)) - size) // 2, call, "at least ")
+    require_generable((int(least.sum(dtype=np.int64)) - size) // 2, call, "at least ")
     most = np.minimum(reachable @ degrees.astype(np.int64), size).cumsum()
     parts = []
     for first, last in pairwise([0, *(np.flatnonzero(np.diff(most // _PAIRS_PER_PASS)) + 1), size]):
         parts.append(reachable[first:last] @ adjacency)
-        _require_generable((sum(part.nnz for part in parts) - size) // 2, call, "at least ")
+        require_generable((sum(part.nnz for part in parts) - size) // 2, call, "at least ")
     return vstack(parts, "csr")
 
 

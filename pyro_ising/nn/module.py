@@ -13,7 +13,7 @@ from pyro_ising.distributions.ising import Ising
 from pyro_ising.families.levels import Missing, read_missing
 from pyro_ising.families.spins import as_spins
 from pyro_ising.fitting.decimate import decimate
-from pyro_ising.graphs.columns import Data
+from pyro_ising.graphs.columns import Data, occurrences
 from pyro_ising.graphs.topology import Label, Topology, TopologyLike
 from pyro_ising.nn import checkpoint
 from pyro_ising.nn.losses import Loss, row_losses
@@ -21,7 +21,6 @@ from pyro_ising.sampling.glauber import Persistent
 from pyro_ising.selection.submodel import all_but_weakest
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_choice, require_count
-from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import Values, broadcast_batches, with_last_axis
 
 # Hidden units that start alike stay alike.
@@ -159,7 +158,6 @@ class IsingModule(nn.Module, Saveable):
         strength = model.coupling.detach().reshape(-1, model.topology.num_terms).square().mean(0)
         return self._keep(all_but_weakest(strength, share))
 
-    @plain_modes()
     def decimate(self, model: Ising, data: Data) -> int:
         """Drop the terms that these rows don't support, by the rule of `decimate`. Returns how many went.
 
@@ -177,7 +175,7 @@ class IsingModule(nn.Module, Saveable):
             spins.flatten(end_dim=-2), model.topology, covariates=covariates, method="pseudo"
         ).model.topology
         positions = torch.from_numpy(model.topology.hypergraph.positions_of(chosen.hypergraph))
-        return self._keep(torch.isin(torch.arange(model.topology.num_terms), positions))
+        return self._keep(torch.isin(torch.arange(model.topology.num_terms, device="cpu"), positions))
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> IsingModule:
@@ -222,6 +220,8 @@ class IsingModule(nn.Module, Saveable):
     def _rows_for(self, model: Ising, data: Data) -> Tensor:
         self._require_own(model)
         spins = self.given(data)
+        if (counts := occurrences(data)) is not None:
+            spins = spins.repeat_interleave(torch.tensor(counts.tolist(), device=spins.device), 0)
         if broadcast_batches(model=model.batch_shape, data=spins.shape[:-1]).numel() != spins.shape[:-1].numel():
             raise ValueError(
                 f"The model has batch shape {tuple(model.batch_shape)}, but data has rows {tuple(spins.shape[:-1])}. "

@@ -19,7 +19,7 @@ from pyro_ising.graphs.polynomial import sum_over_terms
 from pyro_ising.sampling.kernels import noise
 from pyro_ising.sampling.kernels.numba_blocks import Floats, Spins
 from pyro_ising.sampling.kernels.numba_gaps import kinship_of, resample_chains
-from pyro_ising.sampling.kernels.numba_kernel import _MOST_LONE_CHAINS, as_array, blocking_for
+from pyro_ising.sampling.kernels.numba_kernel import MOST_LONE_CHAINS, as_array, blocking_for
 from pyro_ising.sampling.kernels.numba_step_blocks import step_blocks, step_layout_of
 from pyro_ising.sampling.kernels.numba_steps import step_chains, strips_of
 from pyro_ising.utils.devices import CPU
@@ -179,7 +179,7 @@ def _route_nanoseconds(model: Dynamics, sets: int, chains: int) -> tuple[float, 
     """For one step: of each chain alone, and of chains in blocks."""
     graph, blocking = model.graph, blocking_for(sets, chains)
     alone = sets * chains * strips_of(graph, model.num_nodes).nanoseconds
-    if sets * chains <= _MOST_LONE_CHAINS:
+    if sets * chains <= MOST_LONE_CHAINS:
         return alone, math.inf
     # A table with a column of couplings for each lane has to be read from further out in the cache.
     per_source = 3.0 if blocking.mixes_sets and len(model.coupling) > 1 else 0.9

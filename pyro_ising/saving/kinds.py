@@ -22,6 +22,7 @@ from pyro_ising.checks.predictive import PredictiveCheck
 from pyro_ising.data.dataset import Covariates, Dataset, Withheld
 from pyro_ising.data.rows import RowOptions, Rows
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.distributions.outcomes import Draws
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.estimate import Estimate
@@ -38,6 +39,7 @@ from pyro_ising.fitting.lasso import JointLasso, NodewiseLasso
 from pyro_ising.fitting.recipe import Recipe, Result
 from pyro_ising.fitting.recovery import Recovery
 from pyro_ising.graphs.hypergraph import Hypergraph, offsets_of
+from pyro_ising.graphs.lags import lagged_topology
 from pyro_ising.graphs.topology import Topology
 from pyro_ising.nn.module import IsingModule
 from pyro_ising.sampling.glauber import Glauber, Persistent
@@ -122,6 +124,10 @@ def _table(topology: Topology, spins: Tensor, weights: Tensor, batch_shape: tupl
     per_row = data.rows.index, data.rows.times, data.rows.clusters
     _require(all(part is None or len(part) == rows for part in per_row), "the rows' labels are cut short")
     _require(len(data.by_set) in (0, sets), "the tables' design effects are cut short")
+    if data.series is not None:
+        steps, (_, length, width) = data.steps, data.series.spins.shape
+        is_whole = steps is not None and steps.shape == (rows, data.lags + 1) and nodes == width * (data.lags + 1)
+        _require(is_whole and steps is not None and ((steps >= 0) & (steps < length)).all(), "the series is cut short")
     return data
 
 
@@ -145,7 +151,9 @@ def _index_labels(rows: Rows) -> list[Any] | Tensor | None:
 
 def _require_parameters(design: Design, data: Dataset, theta: Tensor) -> None:
     is_whole = design.graph.num_nodes == data.topology.num_nodes and theta.shape[-1] == design.size
-    _require(is_whole, "the parameters aren't those of the terms and nodes")
+    _require(is_whole and design.lags == data.lags, "the parameters aren't those of the terms and nodes")
+    if design.lags:
+        lagged_topology(data.topology.with_graph(design.graph), design.lags)  # which checks each term's target
 
 
 def _fit(recipe: Recipe, data: Dataset, findings: Findings, is_exact: bool, **result: Any) -> Fit:
@@ -198,6 +206,13 @@ _kind(
     parameters=lambda ising: ising.unexpanded_parameters,
     likelihood=lambda ising: None if ising.has_default_likelihood else ising.likelihood,
 )
+_kind(
+    "kinetic ising",
+    KineticIsing,
+    "topology batch_shape steps lags drive start",
+    lambda topology, parameters, batch_shape, **rest: KineticIsing(topology, *parameters, **rest).expand(batch_shape),
+    parameters=lambda kinetic: kinetic.unexpanded_parameters,
+)
 _kind("module", IsingModule, "", IsingModule.from_state_dict, state=lambda module: module.state_dict())
 _kind("report", Report, "method guarantee reason sets")
 _kind("draws", Draws, "spins reports")
@@ -205,17 +220,17 @@ _kind("draws", Draws, "spins reports")
 _kind("binary family", Binary, "")
 _kind("covariates", Covariates, "values labels moments")
 _kind("withheld rows", Withheld, "description is_weighted has_covariates has_clusters num_rows")
-_kind("row options", RowOptions, "serial counts missing min_sum max_sum")
+_kind("row options", RowOptions, "serial counts missing min_sum max_sum row_effects lags")
 _kind("rows", Rows, "times clusters are_counts block_length doubt", _rows, index=_index_labels)
 _kind(
     "table",
     Dataset,
     "topology spins weights covariates batch_shape coding is_single_network empty_rows "
-    "withheld family options rows design_effect by_set",
+    "withheld family options rows design_effect by_set series steps has_unlisted_pairs",
     _table,
 )
 # Some files also hold the features, which follow from the table.
-_kind("design", Design, "graph tied has_intercept per_node to_raw", lambda features=None, **rest: Design(**rest))
+_kind("design", Design, "graph tied has_intercept per_node to_raw lags", lambda features=None, **rest: Design(**rest))
 _kind("estimate", Estimate, "theta ridge free separated converged")
 _kind("gap", Gap, "size tolerance summary")
 _kind("finish", Finish, "method gap restored")
@@ -232,7 +247,7 @@ _kind(
     Fit,
     "recipe data design estimate path finishes findings",
     _fit,
-    is_exact=lambda fitted: fitted.model.likelihood == "exact",
+    is_exact=lambda fitted: fitted.has_exact_model,
 )
 _kind("bootstrap", Bootstrap, "data design theta estimator parametric separated converged")
 _kind("comparison", Comparison, "first second topology coupling null")

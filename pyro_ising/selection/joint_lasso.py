@@ -71,6 +71,8 @@ class _RefittedBic:
         self._descent, self._charges = descent, charges_of(conditionals) * dependence_factors(conditionals)
         design, data = conditionals.design, conditionals.data
         self._cost = float(term_cost(float(data.effective_size), design.num_couplings, gamma))
+        # The pseudo-likelihood counts each pair twice, so it stands for twice a likelihood as it is.
+        self._deviance_per_loss = 2 if design.lags else 1
         self._refit, self._kept = descent.branch(), np.zeros(design.size, np.bool_)
 
     def __call__(self, _: Doubles) -> float:
@@ -80,15 +82,16 @@ class _RefittedBic:
             refit.theta = np.where(kept == self._kept, refit.theta, descent.theta)
             refit.solve(np.where(kept | (descent.unit == 0), 0, np.inf), tolerance=0.05)
             self._kept = kept
-        # The pseudo-likelihood counts each pair twice, so it stands for twice a likelihood as it is.
         loss = refit.loss[0] + _SHRINKAGE_CHARGED * (descent.loss[0] - refit.loss[0])
-        return float(loss + self._cost * self._charges[kept].sum())
+        return float(self._deviance_per_loss * loss + self._cost * self._charges[kept].sum())
 
 
 class _HeldOut:
     """The loss on held-out rows of the path on the other rows, in step with the main one."""
 
     def __init__(self, conditionals: Conditionals, folds: int) -> None:
+        if conditionals.design.lags and conditionals.data.as_observed.is_incomplete:
+            raise ValueError('With lags, a missing cell ties the folds together. Use criterion="ebic".')
         self._testing = conditionals.with_data(testing := split_into_folds(conditionals.data, folds))
         # Each fold imputes for itself, or its held-out rows would reach its training rows through the model.
         training = replace(testing, weights=(testing.weights.sum(0) - testing.weights).clamp(min=0)).one_by_one()

@@ -27,6 +27,7 @@ class NodeRegressions(NamedTuple):
     parameters: Indices
     products: NDArray[np.int8]
     covariates: Floats
+    offsets: Floats  # each row's, on every local field
     weights: Floats
     cell_weights: Floats  # (nodes or 1, rows)
     moments: Floats  # the mean product of each two features, or empty
@@ -87,7 +88,8 @@ def _logistic(fields: Floats, spins: NDArray[np.int8], weights: Floats, slopes: 
 def loss_of(links: NodeRegressions, nodes: range, theta: Doubles) -> float:
     fields, total = np.empty_like(links.weights), 0.0
     for node in nodes:
-        fields[:] = 0
+        for row in range(len(fields)):
+            fields[row] = links.offsets[row]
         for link in range(links.starts[node], links.starts[node + 1]):
             if theta[links.parameters[link]] != 0:
                 add_feature(links, links.features[link], theta[links.parameters[link]], fields)

@@ -23,6 +23,10 @@ def nodewise_lasso(conditionals: Conditionals, gamma: float, rule: Literal["and"
     design, data = conditionals.design, conditionals.data
     if conditionals.features.shape[1] > 1:
         raise ValueError(f"rule={rule!r} takes only covariates about rows. Use the joint lasso, rule=None.")
+    if data.has_row_effects:
+        raise ValueError(
+            f"rule={rule!r} fits each node apart, but row_effects are shared. Use the joint lasso, rule=None."
+        )
     start, base = starting_point(conditionals)
     theta, ridge, free = (part[0].cpu().numpy() for part in (start, base.ridge, base.free))
     count, regressions = design.num_couplings, Regressions(conditionals, joint=False)
@@ -37,7 +41,7 @@ def nodewise_lasso(conditionals: Conditionals, gamma: float, rule: Literal["and"
     coefficients, converged = _best_on_path(descent, counted[origins], float(data.effective_size), gamma)
 
     sums, votes = (np.bincount(origins, values, design.size)[:count] for values in (coefficients, coefficients != 0))
-    orders = design.graph.orders
+    orders = design.multiplicity.cpu().numpy()
     theta[:count] = sums / orders * (votes == orders if rule == "and" else votes > 0)
     held = np.where(free & (charges == 0), 0, np.inf)
     final = Descent.from_no_terms(Regressions(conditionals, joint=True), theta, ridge, held)

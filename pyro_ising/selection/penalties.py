@@ -24,6 +24,7 @@ _DECADES = 4
 # The gain in nats of a step that is taken on trust. The criteria meet near-ties, and need the loss to a hundredth.
 _PATH_TOLERANCE = 1e-3
 _MOST_MOMENTS = 2048
+_MOST_OFFSET_ROUNDS, _SETTLED_OFFSET = 20, 2e-3
 _NEVER = 1e300  # a penalty that nothing overcomes, but whose gradient is still wanted
 
 
@@ -38,26 +39,29 @@ class Regressions:
     def __init__(self, conditionals: Conditionals, joint: bool) -> None:
         require_binary(conditionals.family, "The lasso")
         design, data = conditionals.design, conditionals.data
-        graph, (count, _) = design.graph, design.field_shape
+        graph, (count, _), responses = design.graph, design.field_shape, design.num_responses
+        self._with_offsets = conditionals if data.has_row_effects else None
         spins = data.spins[0].char().T.contiguous().cpu()
         products, features = partner_products(graph, spins).numpy(), partners_of(graph).of_member
         covariates = conditionals.features.permute(1, 2, 0).float().expand(-1, -1, spins.shape[1]).cpu()
         rows = len(products) + np.arange(len(covariates) * count).reshape(len(covariates), count)
         columns = design.field_coefficients(torch.arange(design.size)).T.numpy()
         nodes, features, origins = (
-            np.concatenate([of_terms, np.broadcast_to(of_fields, (graph.num_nodes, count)).ravel()])
+            np.concatenate(
+                [of_terms[graph.members < responses], np.broadcast_to(of_fields, (responses, count)).ravel()]
+            )
             for of_terms, of_fields in (
-                (graph.members, np.arange(graph.num_nodes)[:, None]),
+                (graph.members, np.arange(responses)[:, None]),
                 (features, rows),
                 (graph.member_terms, columns),
             )
         )
-        by_node, starts = np.argsort(nodes, kind="stable"), offsets_of(np.bincount(nodes, minlength=graph.num_nodes))
+        by_node, starts = np.argsort(nodes, kind="stable"), offsets_of(np.bincount(nodes, minlength=responses))
         self.origins = np.arange(design.size) if joint else origins[by_node]
         self.owners = np.zeros(design.size, np.int64) if joint else nodes[by_node]
-        ends = np.arange(graph.num_nodes + 1)
+        ends = np.arange(responses + 1)
         each = np.stack([ends[:-1], ends[1:], starts[:-1], starts[1:]], 1)
-        self.problems: Indices = np.array([[0, graph.num_nodes, 0, design.size]]) if joint else each
+        self.problems: Indices = np.array([[0, responses, 0, design.size]]) if joint else each
         weights, table = data.weights[0].float().cpu(), covariates.flatten(0, 1).contiguous()
         cell_weights = weights[None] if data.sum_range is None else weights * data.sum_range.free_cells(spins.T).T
         moments = torch.empty(0, 0)
@@ -69,9 +73,17 @@ class Regressions:
             features[by_node],
             origins[by_node] if joint else np.arange(len(nodes)),
             products,
-            *(part.numpy() for part in (table, weights.contiguous(), cell_weights.contiguous(), moments)),
-            *np.empty((2, *spins.shape), np.float32),
+            *(part.numpy() for part in (table, 0 * weights, weights.contiguous(), cell_weights.contiguous(), moments)),
+            *np.empty((2, responses, len(weights)), np.float32),
         )
+
+    def offsets_follow(self, theta: Doubles) -> bool:
+        """Fit any row effects to a joint solution, and say whether they moved."""
+        if (conditionals := self._with_offsets) is None:
+            return False
+        before, vector = self.links.offsets.copy(), torch.as_tensor(theta).to(conditionals.data.weights)
+        self.links.offsets[:] = conditionals.offsets(vector)[:, 0].cpu().numpy()
+        return bool(np.abs(self.links.offsets - before).mean() > _SETTLED_OFFSET)
 
     def feature_means(self) -> Doubles:
         """The mean of each link's product of spins, and 0 for the field's features."""
@@ -130,7 +142,12 @@ class Descent:
             state = self.theta, self._gradient, self.ridge, l1
             minimise_problems(links, problems[share], *state, tolerance, loss[share], converged[share])
 
-        run_in_shares(run, len(problems), len(problems) / len(self.loss) * len(links.weights) * len(links.features) / 8)
+        nanoseconds = len(problems) / len(self.loss) * len(links.weights) * len(links.features) / 8
+        self.regressions.offsets_follow(self.theta)
+        for _ in range(_MOST_OFFSET_ROUNDS):
+            run_in_shares(run, len(problems), nanoseconds)
+            if not self.regressions.offsets_follow(self.theta):
+                break
         self.loss[which], self.converged[which] = loss, converged
 
     def branch(self) -> Descent:

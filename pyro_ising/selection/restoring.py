@@ -36,7 +36,10 @@ def with_terms_restored(chosen: Conditionals, theta: Tensor) -> Restored | None:
     with suppress(MixingError):
         discrepancy = Discrepancy(chosen, theta)
         best = discrepancy.size
-        for _ in progress(range(_MOST_ROUNDS if discrepancy.is_too_wide else 0), "Restoring terms"):
+        for _ in progress(
+            range(_MOST_ROUNDS if discrepancy.is_too_wide and not chosen.data.has_unlisted_pairs else 0),
+            "Restoring terms",
+        ):
             wider = wider.with_graph(discrepancy.with_neediest_terms(chosen.data.topology.hypergraph))
             # The pseudo-likelihood tells which terms are separated, and completes the rows at first.
             first = maximise_observed(wider, wider.design.carried_over(theta, chosen.design))

@@ -34,7 +34,7 @@ _TOLERANCE = 3e-3
 ROUGH_ITERATIONS = 15
 _ROUGH_THRESHOLD = 3.0
 _MOST_SEARCH_ROUNDS = 8
-_LEAST_SCREENED_SCORE = 1.5
+LEAST_SCREENED_SCORE = 1.5
 # Up to this move of a local field the curvature hardly changes, so a standard error tells what a term is worth.
 _QUADRATIC_REACH = 0.25
 # Of a decisive gain, what a term's score must promise for it to be refitted. Terms that compete have low scores.
@@ -122,7 +122,7 @@ class Submodel:
         if not self._observed.data.is_incomplete:
             return self
         completed, theta, _ = expectation_maximisation(self._observed, self.theta, _RIDGE)
-        return replace(Submodel.fitted(completed.compressed(), theta), has_own_completions=True)
+        return replace(self.fitted(completed.compressed(), theta), has_own_completions=True)
 
     def _inverse(self) -> _Inverse:
         curvature, ridge, overcount = None, self.penalty.ridge, self._overcount
@@ -139,13 +139,13 @@ class Submodel:
     def keeping(self, terms: Tensor, iterations: int = 100) -> Submodel:
         """Refit with only these terms, given by position."""
         start = self.theta[:, self.design.positions(terms)]
-        return Submodel.fitted(self.conditionals.restricted(terms), start, iterations)
+        return self.fitted(self.conditionals.restricted(terms), start, iterations)
 
     def adding(self, terms: Sequence[Term]) -> Submodel:
         graph = Hypergraph.from_terms(self.design.graph.num_nodes, [*self.terms, *terms])
         wider = self.conditionals.with_graph(graph)
         couplings, fields = self.design.split(self.theta)
-        return Submodel.fitted(wider, Design.join(pad(couplings, (0, wider.size - self.design.size)), fields))
+        return self.fitted(wider, Design.join(pad(couplings, (0, wider.size - self.design.size)), fields))
 
     def survivors(self, candidates: Candidates, held: Tensor | None = None) -> Tensor:
         """Which terms stay once the unsupported ones are dropped, a few at a time, without refitting."""
@@ -181,7 +181,8 @@ class Submodel:
 
         model, seen = self, {self._key: self}
         for _ in range(_MOST_SEARCH_ROUNDS):
-            model = renewed(model.adding(model._promising(candidates)))
+            if new := model._admitted(candidates):
+                model = renewed(model.adding(new))
             while (smaller := model._pruned(candidates, seen)) is not None:
                 if smaller._key in seen:
                     return seen[smaller._key]
@@ -190,6 +191,10 @@ class Submodel:
                 break
             seen[model._key] = model
         return model
+
+    def _admitted(self, candidates: Candidates) -> list[Term]:
+        wanted = max(self.design.num_responses, len(self.terms) // 2, 20)
+        return self.promising(candidates, wanted, LEAST_SCREENED_SCORE)
 
     def _pruned(self, candidates: Candidates, fitted: Mapping[_Key, Submodel]) -> Submodel | None:
         """Without the unsupported terms, or None if there are none. Those that the fit can't do without are held."""
@@ -209,25 +214,41 @@ class Submodel:
         A term that predicts a spin almost perfectly leaves the loss flat about its estimate, however steeply that rises
         towards zero, so its standard error makes it look weak (the effect of Hauck and Donner).
         """
-        sizes, rows = self.coupling.norm(dim=-1), float(self.conditionals.data.effective_size)
+        sizes = self.coupling.norm(dim=-1)
         if not len(large := (dropped & (sizes > _QUADRATIC_REACH)).nonzero()[:, 0]):
             return []
         scored = smaller._scored(ListedTerms(self.design.restricted(large).graph), len(large))
-        promises, needed = {term: score**2 / 2 for score, term in scored}, []
+        promises = {term: score**2 / 2 for score, term in scored}
         # Lower orders go first, since a term with a rare node can stand in for the one without it.
-        for position in sorted(large.tolist(), key=lambda term: (len(self.terms[term]), -float(sizes[term]))):
-            term = self.terms[position]
-            bar = float(self._overcount[position]) * evidence.decisive_gain(candidates.count(len(term)), rows)
-            if promises[term] > _LEAST_PROMISE * bar and self._log_posterior - smaller._log_posterior > bar:
+        ranking = sorted(large.tolist(), key=lambda term: (len(self.terms[term]), -float(sizes[term])))
+        positions = {self.terms[position]: position for position in ranking}
+        bars = {
+            term: float(self._overcount[position]) * self._decisive_gain(candidates.count(len(term)))
+            for term, position in positions.items()
+        }
+        bars = {term: bar for term, bar in bars.items() if promises[term] > _LEAST_PROMISE * bar}
+        return [positions[term] for term in self._decisive(smaller, bars)]
+
+    def _decisive(self, smaller: Submodel, bars: Mapping[Term, float]) -> list[Term]:
+        """The terms that gain more than their bars, when they return to the smaller model in turn."""
+        needed = []
+        for term, bar in bars.items():
+            if self._log_posterior - smaller._log_posterior > bar:
                 wider = smaller.adding([term])
                 if wider._log_posterior - smaller._log_posterior > bar:
                     smaller = wider
-                    needed.append(position)
+                    needed.append(term)
         return needed
 
-    def unpenalised(self) -> Selected:
-        """The fit on these terms, to the cells that were observed."""
-        return Selected(self.design, maximise_observed(self._observed, self.theta))
+    def _decisive_gain(self, candidates: int) -> float:
+        return evidence.decisive_gain(candidates, float(self.conditionals.data.effective_size))
+
+    def unpenalised(self, ranking: Tensor | None = None) -> Selected:
+        """The fit on these terms, in that order, to the cells that were observed."""
+        observed, start = self._observed, self.theta
+        if ranking is not None:
+            observed, start = observed.restricted(ranking), start[:, self.design.positions(ranking)]
+        return Selected(observed.design, maximise_observed(observed, start))
 
     @property
     def _key(self) -> _Key:
@@ -241,16 +262,21 @@ class Submodel:
     def _mean(self) -> Tensor:
         return self.conditionals.data.mean[0] * self.design.has_intercept
 
-    def _promising(self, candidates: Candidates) -> list[Term]:
-        known, wanted = self._key, max(self.design.graph.num_nodes, len(self.terms) // 2, 20)
-        scored = self._scored(candidates, wanted)
-        return [term for size, term in scored if size > _LEAST_SCREENED_SCORE and frozenset(term) not in known]
+    def promising(self, candidates: Candidates, count: int, least: float) -> list[Term]:
+        """About that many of the terms that it lacks, if their scores pass `least`."""
+        known = self._key
+        return [term for size, term in self._scored(candidates, count) if size > least and frozenset(term) not in known]
 
     def _scored(self, candidates: Candidates, count: int) -> list[tuple[float, Term]]:
         conditionals, data = self.conditionals, self.conditionals.data
         residuals = torch.cat([cells.weighted_residuals()[0].float() for cells in conditionals.cells(self.theta)])
-        spread = (data.mean_square[0] - self._mean.square()).clamp(min=1e-6).sqrt()
-        centred = (data.spins[0].float() - self._mean.float()) / spread.float()
+        residuals = self.design.on_all_nodes(residuals)
+        if data.has_row_effects:
+            centred = data.spins[0].float() - conditionals.field(self.theta)[0].tanh().float()
+            centred /= ((data.weights[0] / data.size).float() @ centred.square()).clamp(min=1e-6).sqrt()
+        else:
+            spread = (data.mean_square[0] - self._mean.square()).clamp(min=1e-6).sqrt()
+            centred = (data.spins[0].float() - self._mean.float()).div_(spread.float())
         curvatures = conditionals.node_curvatures(self.theta)[0].float() + _RIDGE
         if self.has_own_completions:
             # The cells that a model imputed add nothing to its scores, so those vary less.

@@ -18,7 +18,7 @@ def common_device(*tensors: Tensor) -> torch.device:
 
 def on_one_device(*tensors: Tensor) -> tuple[Tensor, ...]:
     device = common_device(*tensors)
-    return tuple(tensor if tensor.device == device else tensor.to(device) for tensor in tensors)
+    return tuple(tensor if tensor.device == device else delivered(tensor, device) for tensor in tensors)
 
 
 def device_for_doubles(device: torch.device) -> torch.device:

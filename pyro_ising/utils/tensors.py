@@ -79,6 +79,8 @@ def as_real_tensors(**values: Values) -> list[Tensor]:
         if device is None or device.type == "cpu":
             device = tensor.device
     dtype = dtype or torch.get_default_dtype()
+    if tensors and not any(isinstance(value, Tensor) for value in values.values()):
+        device = torch.get_default_device()  # for arrays, as for numbers
     if dtype == torch.float64 and device is not None and device_for_doubles(device) != device:
         dtype = torch.float32
     return [_to_tensor(tensors.get(name, value), dtype, device) for name, value in values.items()]

@@ -263,3 +263,14 @@ ROWS = torch.ones(4, 3)
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(IsingModule(Topology.complete(3)))
+
+
+def test_a_sample_sets_occurrences_count():
+    import dimod
+
+    ising = Ising(Topology.grid(1, 3), 0.8, 0.5)
+    rows, layer = ising.sample((500,)), IsingModule(ising.topology, 0.8, 0.5)
+    merged = dimod.SampleSet.from_samples(rows.numpy(), "SPIN", energy=0).aggregate()
+    assert_close(layer.loss(layer(), merged), layer.loss(layer(), rows))
+    with pytest.raises(ValueError, match="num_occurrences"):
+        fit(merged, weights=torch.ones(len(merged)))

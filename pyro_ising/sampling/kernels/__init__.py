@@ -69,7 +69,7 @@ def sweep(
 ) -> Tensor:
     """A long run goes in stretches, between which Python can hear Ctrl-C. A chain's path doesn't depend on them."""
     kernel, stretch = kernel_for(spins), sweeps
-    if sweeps > _LEAST_STRETCH:
+    if sweeps > _LEAST_STRETCH and spins.numel():
         nanoseconds = numba_kernel.sweep_nanoseconds(model.graph, *seeds.shape)
         stretch = max(int(_FIRST_STRETCH_NANOSECONDS / nanoseconds), _LEAST_STRETCH)
     while sweeps > stretch:

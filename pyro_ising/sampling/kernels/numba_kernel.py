@@ -26,7 +26,7 @@ from pyro_ising.utils.threads import run_in_shares
 
 # Nanoseconds for a block of each width, per node and per link, on a recent core.
 _COSTS = {16: (4.0, 0.6), 32: (6.5, 0.6), 64: (12.0, 0.9)}
-_MOST_LONE_CHAINS = 8
+MOST_LONE_CHAINS = 8
 _LEAST_NARROWED = 2e6  # nanoseconds of work from which narrower blocks are worth compiling, to give each thread one
 _UNSCALED = np.ones(1, np.float32)
 
@@ -71,7 +71,7 @@ def sweep(model: Parameters, spins: Tensor, seeds: Tensor, sweeps: int, scale: T
         sweep_chains(share.start, share.stop, chains, start, *parameters, sweeps, bounding, result)
 
     in_blocks, alone = blocking.nanoseconds(graph), math.inf
-    if len(start) <= _MOST_LONE_CHAINS and graph.is_pairwise:
+    if len(start) <= MOST_LONE_CHAINS and graph.is_pairwise:
         alone = len(start) * slices_of(graph).nanoseconds
     if alone < in_blocks:
         run_in_shares(run_alone, len(start), sweeps * alone)

@@ -41,7 +41,7 @@ def _word(words: Words | None, node: Any) -> np.uint64:
 
 
 @inner
-def _sweep_block(
+def sweep_block(
     down: Words,
     unsure: Words | None,
     layout: Layout,
@@ -132,7 +132,7 @@ def sweep_blocks(
             pack(spins[first:last], np.int64(0), unsure)
         weights = stage(coupling, first, last, chains_per_set, coupling_table)
         fields = stage(field, first, last, chains_per_set, field_table)
-        _sweep_block(down, unsure, layout, panels, weights, fields, scales, counters, draws, thresholds, ahead, sweeps)
+        sweep_block(down, unsure, layout, panels, weights, fields, scales, counters, draws, thresholds, ahead, sweeps)
         unpack(down, unsure, result[first:last])
 
 

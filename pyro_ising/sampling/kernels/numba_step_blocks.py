@@ -14,7 +14,7 @@ from pyro_ising.sampling.kernels.lanes import width_of
 from pyro_ising.sampling.kernels.layout import Layout
 from pyro_ising.sampling.kernels.noise import GAMMA
 from pyro_ising.sampling.kernels.numba_blocks import Floats, Spins, Words, pack, stage, unpack
-from pyro_ising.sampling.kernels.numba_loops import _sweep_block
+from pyro_ising.sampling.kernels.numba_loops import sweep_block
 from pyro_ising.sampling.kernels.numba_noise import COUNTERS, start_counters
 from pyro_ising.sampling.kernels.numba_steps import copy
 from pyro_ising.utils.compiling import entry, inner
@@ -90,7 +90,7 @@ def step_blocks(
                 continue
             if len(field) > 1:
                 fields = stage(field[step], first, last, chains_per_set, field_table)
-            _sweep_block(down, unsure, layout, None, weights, fields, scales, counters, draws, thresholds, scales, 1)
+            sweep_block(down, unsure, layout, None, weights, fields, scales, counters, draws, thresholds, scales, 1)
             if step >= first_kept:
                 unpack(down[:size], unsure, rows[: last - first])
                 for lane in range(last - first):
