@@ -8,6 +8,9 @@ nav:
   - Missing cells and resampling: tables.md
   - Sampling: sampling.md
   - Learning: learning.md
+  - The kinetic model: kinetic.md
+  - Fitting a time series: lags.md
+  - Wide tables: wide.md
   - Comparing groups: comparing.md
   - Bayesian inference: bayes.md
   - Checks: checks.md

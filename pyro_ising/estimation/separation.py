@@ -25,7 +25,9 @@ def empty_cells(conditionals: Conditionals) -> Tensor:
     terms = blocks[0].terms
     pairs = graph if graph.is_pairwise else graph.select_terms(terms.cpu().numpy())
     step = max(_CELLS_AT_ONCE // (len(data.spins) * graph.num_nodes), 1)
-    pieces = zip(data.spins.split(step, 1), data.weights[..., None].split(step, 1), strict=True)
+    # float32 counts a piece's rows exactly.
+    weights = data.weights if data.is_weighted or data.is_incomplete else data.weights.float()
+    pieces = zip(data.spins.split(step, 1), weights[..., None].split(step, 1), strict=True)
     tables = reduce(Tensor.add, (_tables(pairs, spins, weights, data.is_incomplete) for spins, weights in pieces))
     lightest = data.weights.where(data.weights > 0, torch.inf).amin(-1, keepdim=True)
     design.by_term(design.split(empty).couplings)[:, terms] = (tables.amin(0) < lightest / 2)[..., None]
@@ -34,9 +36,9 @@ def empty_cells(conditionals: Conditionals) -> Tensor:
 
 def _tables(pairs: Hypergraph, spins: Tensor, weights: Tensor, has_holes: bool) -> Tensor:
     """The weight in each cell of each pair's table, `(4, data sets, pairs)`."""
-    members, up = pairs.blocks(spins.device)[0].members, (spins > 0).double()
+    members, up = pairs.blocks(spins.device)[0].members, (spins > 0).to(weights)
     if has_holes:
-        down = (spins < 0).double()
+        down = (spins < 0).to(weights)
         both, neither = (pull_back(pairs, cells * weights, cells) / 2 for cells in (up, down))
         # A product adds up the two mixed cells. Scaling each node by its number gives a second sum, which parts them.
         numbers = torch.arange(pairs.num_nodes).to(up)
@@ -47,4 +49,4 @@ def _tables(pairs: Hypergraph, spins: Tensor, weights: Tensor, has_holes: bool) 
         both = pull_back(pairs, up * weights, up) / 2
         only_first, only_second = ((up * weights).sum(1)[:, members] - both[:, None]).unbind(1)
         neither = weights.sum(1) - both - only_first - only_second
-    return torch.stack([both, neither, only_first, only_second])
+    return torch.stack([both, neither, only_first, only_second]).double()

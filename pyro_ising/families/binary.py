@@ -33,10 +33,12 @@ class Binary(Family):
         return self._log_probability(fields, values).neg_()
 
     def residual(self, fields: Tensor, values: Tensor) -> Tensor:
-        return values - fields.tanh()
+        # tanh η = 2·sigmoid(2η) − 1, which takes under half the time.
+        return torch.add(values + 1, (2 * fields).sigmoid_(), alpha=-2)
 
     def curvature(self, fields: Tensor, values: Tensor) -> Tensor:
-        return 1 - fields.tanh().square()
+        up = (2 * fields).sigmoid_()
+        return torch.addcmul(up, up, up, value=-1).mul_(4)
 
     def start(self, mean: Tensor) -> Tensor:
         return mean.atanh()
