@@ -46,6 +46,17 @@ assert wrong["posterior"] < 0.8 * wrong["thresholding"]
 assert scores["log likelihood"].idxmin() == "independent"
 assert 0 < scores["couplings"]["Ising, pruned"] < 496 / 2
 """,
+    "9_kinetic_networks": """
+assert found["decimate"].errors <= 1 < found["lasso"].errors
+assert by_distance.mean().is_monotonic_decreasing
+assert held_out[3] > held_out[1]
+assert test.rejected().sum() > 5
+""",
+    "10_shared_answers": """
+assert set(planted.terms[-2:]) <= kept
+assert len(kept - set(planted.terms)) <= 1
+assert ("e100505", "e100624") in fitted.topology.terms
+""",
 }
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 

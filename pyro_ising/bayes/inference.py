@@ -26,8 +26,8 @@ from pyro_ising.data.simulation import one_row_each
 from pyro_ising.estimation.boltzmann import is_affordable
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.likelihood import exact_nanoseconds, require_exact_reach
+from pyro_ising.estimation.offset_bias import require_little_bias, require_little_inflation
 from pyro_ising.estimation.resemblance import Gap, measure_gap
-from pyro_ising.estimation.row_effects import require_little_bias
 from pyro_ising.exact.plan import is_cheap
 from pyro_ising.families.binary import BINARY, FamilyLike, require_binary
 from pyro_ising.families.levels import Missing
@@ -137,6 +137,8 @@ def posterior(
         start = Start(likelihood.conditionals, mixture, field_scale, chosen, likelihood.factors)
     most = math.ceil(effort * _MOST_THINNING * (4 if chosen == "exchange" else 1))
     run = _sampled(start, max(math.ceil(draws / count), _LEAST_RECORDS), most, method == "auto")
+    if dataset.has_row_effects:
+        require_little_inflation(conditionals, run.point)
     return Posterior(
         given,
         conditionals.design,

@@ -6,7 +6,6 @@ loss whose predictor has lost each row's weighted mean.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -16,12 +15,9 @@ from pyro_ising.data.dataset import Dataset
 from pyro_ising.estimation.cells import Cells, RowBlock
 from pyro_ising.estimation.design import Design
 from pyro_ising.estimation.predictors import GramBlocks, Predictor
-from pyro_ising.families.binary import require_binary
 from pyro_ising.families.family import Family
-from pyro_ising.graphs.hypergraph import Hypergraph
 from pyro_ising.graphs.polynomial import pull_back
 
-MOST_BIAS = 0.02
 # Holds the offset of a row whose cells are all alike. It is too weak to move any other.
 _RIDGE = 1e-4
 _MOST_STEPS, _SETTLED = 40, 1e-3
@@ -99,24 +95,3 @@ def lost_scores(design: Design, data: Dataset) -> Tensor:
     by_term = pull_back(design.graph, shares, variances).double()
     by_term = by_term.where(torch.as_tensor(design.graph.orders == 2, device=by_term.device), 0)
     return by_term.new_zeros(len(by_term), design.num_couplings).index_add_(1, design.coupling_of_term, by_term)
-
-
-def require_little_bias(graph: Hypergraph, data: Dataset) -> None:
-    """Uncorrected, offsets lower a pair's coupling by about `1 / Σc`, and by far more as its nodes join most others."""
-    require_binary(data.family, "row_effects")
-    variances = independent_variances(data)
-    totals, weights = variances.sum(-1).double(), data.weights * (variances.sum(-1) > 0.1)
-    bias = float((weights.sum(-1) / (weights * totals).sum(-1)).nan_to_num(1).max())
-    joined = 2 * int((graph.orders == 2).sum()) / max(graph.num_nodes * (graph.num_nodes - 1), 1)
-    if bias > MOST_BIAS:
-        raise ValueError(
-            f"With row_effects, {graph.num_nodes} columns tell each row's offset too roughly: the couplings could be "
-            f"biased by {bias:.2g}, over the limit of {MOST_BIAS}. It takes about "
-            f"{math.ceil(graph.num_nodes * bias / MOST_BIAS)} such columns. If something else tells the offsets, pass "
-            "it as covariates."
-        )
-    if bias > MOST_BIAS * (1 - 2 * joined) ** 2 or joined > 0.5:
-        raise ValueError(
-            f"With row_effects, the offsets can't be told from couplings on {joined:.0%} of all pairs, which could be "
-            f"biased by over {MOST_BIAS}. Pass a sparser topology, or let decimate grow one."
-        )

@@ -26,7 +26,7 @@ def empty_cells(conditionals: Conditionals) -> Tensor:
     pairs = graph if graph.is_pairwise else graph.select_terms(terms.cpu().numpy())
     step = max(_CELLS_AT_ONCE // (len(data.spins) * graph.num_nodes), 1)
     # float32 counts a piece's rows exactly.
-    weights = data.weights if data.is_weighted or data.is_incomplete else data.weights.float()
+    weights = data.weights if data.is_incomplete or (data.weights != 1).any() else data.weights.float()
     pieces = zip(data.spins.split(step, 1), weights[..., None].split(step, 1), strict=True)
     tables = reduce(Tensor.add, (_tables(pairs, spins, weights, data.is_incomplete) for spins, weights in pieces))
     lightest = data.weights.where(data.weights > 0, torch.inf).amin(-1, keepdim=True)

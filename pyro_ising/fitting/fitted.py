@@ -22,7 +22,7 @@ from pyro_ising.estimation.covariance import LEAST_ROWS, StandardErrors, standar
 from pyro_ising.estimation.design_effects import design_effects
 from pyro_ising.estimation.finishing import LIKELIHOOD
 from pyro_ising.estimation.observed_terms import observed_shares
-from pyro_ising.estimation.row_effects import require_little_bias
+from pyro_ising.estimation.offset_bias import require_little_bias, require_little_inflation
 from pyro_ising.fitting.kinetic_models import kinetic_model
 from pyro_ising.fitting.notes import doubts, on_simulating, on_withheld_rows
 from pyro_ising.fitting.parameter_result import ParameterResult
@@ -397,8 +397,9 @@ def estimated(recipe: Recipe, data: Dataset, repeated: Result | None = None) -> 
         )
         require_little_bias(terms, data)
     result = recipe.run(data, repeated)
-    if data.has_row_effects and isinstance(recipe, Selection):
+    if data.has_row_effects:
         require_little_bias(result.design.graph, data)
+        require_little_inflation(Conditionals(result.design, data), result.estimate.theta)
     return Fit(recipe, data, result)
 
 

@@ -139,6 +139,12 @@ def test_too_few_columns_for_offsets_are_refused(estimator):
         estimator(torch.randn(200, 30).sign(), row_effects=True)
 
 
+def test_couplings_that_offsets_would_inflate_are_refused():
+    chain = Topology.grid(1, 120)
+    with pytest.raises(ValueError, match="120 columns with couplings this strong"):
+        fit(with_offsets(chain, 0.8, 500)[2], chain, row_effects=True)
+
+
 def test_offsets_with_all_pairs_are_refused():
     with pytest.raises(ValueError, match="100% of all pairs"):
         fit(torch.randn(200, 100).sign(), row_effects=True)
