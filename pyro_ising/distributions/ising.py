@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
 from pyro_ising import exact
 from pyro_ising.distributions.batching import Batch
 from pyro_ising.distributions.chain import Chain
+from pyro_ising.distributions.coupled import Coupled, expand_to
 from pyro_ising.distributions.likelihoods import LIKELIHOODS, Likelihood, log_likelihood
 from pyro_ising.distributions.matrices import read_matrix
 from pyro_ising.distributions.outcomes import BestState, Draws, LogPartition, mark_best
@@ -52,7 +51,7 @@ MAX_ENUMERATED_NODES = 16
 _DEFAULT_SAMPLER = Auto()
 
 
-class Ising(TorchDistribution, Saveable):
+class Ising(Coupled, Saveable):
     """`p(x) ∝ exp(Σ_v field[v]·x_v + Σ_t coupling[t]·Π_{v∈t} x_v)` on `x ∈ {−1, +1}ⁿ`.
 
     The last axis of `coupling` is terms, and of `field` nodes, at full length or 1. The axes before it are the
@@ -141,40 +140,9 @@ class Ising(TorchDistribution, Saveable):
         return cls(*read_matrix(matrix, field), **options)
 
     @property
-    def coupling(self) -> Tensor:
-        """A view of shape `(*batch_shape, terms)`."""
-        return self._coupling.expand(*self.batch_shape, -1)
-
-    @property
-    def field(self) -> Tensor:
-        """A view of shape `(*batch_shape, nodes)`."""
-        return self._field.expand(*self.batch_shape, -1)
-
-    @property
-    def unexpanded_parameters(self) -> tuple[Tensor, Tensor]:
-        """The coupling and the field, each with only the batch axes that it was given with."""
-        return self._coupling, self._field
-
-    @property
     def has_default_likelihood(self) -> bool:
         """Whether no likelihood was named, which leaves MCMC to choose one."""
         return self.likelihood == "pseudo" and not self._is_likelihood_named
-
-    def expand(self, batch_shape: Sequence[int], _instance: Ising | None = None) -> Ising:
-        target = torch.Size(batch_shape)
-        if broadcast_batches(distribution=self.batch_shape, expansion=target) != target:
-            raise ValueError(f"Can't expand batch shape {tuple(self.batch_shape)} to {tuple(target)}.")
-        guards.refuse_misread_value(self._coupling, self._field)
-        expanded = _instance or type(self).__new__(type(self))
-        expanded.__dict__.update(self.__dict__)
-        expanded._batch_shape = target
-        return expanded
-
-    def to(self, device: torch.device | str) -> Ising:
-        """The same distribution with its parameters on that device, in float32 if it has no float64."""
-        moved = copy.copy(self)
-        moved._coupling, moved._field = (delivered(part, torch.device(device)) for part in self.unexpanded_parameters)
-        return moved
 
     @classmethod
     def infer_shapes(  # type: ignore[override]
@@ -454,8 +422,3 @@ class Ising(TorchDistribution, Saveable):
         if not batch.sets:
             return batch.per_set((batch.model.coupling.sum() + like.sum()).expand(0, *shape))
         return batch.per_set(compute(batch.model.for_doubles()).to(like.dtype).to(like.device))
-
-
-def expand_to(values: Tensor, shape: torch.Size) -> Tensor:
-    # Left alone where it fits, so that a jit trace doesn't fix the number of rows.
-    return values if shape_of(values) == shape else values.expand(shape)

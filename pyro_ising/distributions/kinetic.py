@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, ClassVar, NoReturn
 
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 
 from pyro_ising.distributions.batching import Batch
-from pyro_ising.distributions.ising import expand_to
+from pyro_ising.distributions.coupled import Coupled, expand_to
 from pyro_ising.distributions.lag_matrices import in_node_order, read_lag_matrices
 from pyro_ising.distributions.outcomes import Draws
-from pyro_ising.distributions.sites import guards
 from pyro_ising.families.binary import BINARY, checked_spins
 from pyro_ising.families.family import Family
 from pyro_ising.families.spins import as_spins
@@ -31,7 +28,7 @@ from pyro_ising.sampling.step_law import lag_matrix, log_transitions
 from pyro_ising.sampling.traceable import under_transform
 from pyro_ising.utils.archive import Saveable
 from pyro_ising.utils.arguments import require_count
-from pyro_ising.utils.devices import common_device, delivered, on_one_device
+from pyro_ising.utils.devices import common_device, on_one_device
 from pyro_ising.utils.modes import plain_modes
 from pyro_ising.utils.tensors import (
     Values,
@@ -93,7 +90,7 @@ class EntropyProduction(Tensor):
         return EntropyProduction.of(self.clone(), self.stderr.clone())
 
 
-class KineticIsing(TorchDistribution, Saveable):
+class KineticIsing(Coupled, Saveable):
     """Series `x` of ±1, of shape `(steps, nodes)`, in which all the spins of a step are drawn at once from the past.
 
     `p(x[t, v] | past) = exp(x[t, v]·H[t, v]) / (2·cosh H[t, v])`, with the local field
@@ -136,6 +133,8 @@ class KineticIsing(TorchDistribution, Saveable):
     }
     support = _SpinSeries()
     family: ClassVar[Family] = BINARY
+
+    _TENSORS = ("_coupling", "_field", "drive", "start")
 
     def __init__(
         self,
@@ -205,39 +204,6 @@ class KineticIsing(TorchDistribution, Saveable):
             raise ValueError(
                 f"A {container} holds only pairs, but the model has the term {term}. Read topology.terms and coupling."
             )
-
-    @property
-    def coupling(self) -> Tensor:
-        """A view of shape `(*batch_shape, terms)`."""
-        return self._coupling.expand(*self.batch_shape, -1)
-
-    @property
-    def field(self) -> Tensor:
-        """A view of shape `(*batch_shape, nodes)`."""
-        return self._field.expand(*self.batch_shape, -1)
-
-    @property
-    def unexpanded_parameters(self) -> tuple[Tensor, Tensor]:
-        """The coupling and the field, each with only the batch axes that it was given with."""
-        return self._coupling, self._field
-
-    def expand(self, batch_shape: Sequence[int], _instance: KineticIsing | None = None) -> KineticIsing:
-        target = torch.Size(batch_shape)
-        if broadcast_batches(distribution=self.batch_shape, expansion=target) != target:
-            raise ValueError(f"Can't expand batch shape {tuple(self.batch_shape)} to {tuple(target)}.")
-        guards.refuse_misread_value(self._coupling, self._field)
-        expanded = _instance or type(self).__new__(type(self))
-        expanded.__dict__.update(self.__dict__)
-        expanded._batch_shape = target
-        return expanded
-
-    def to(self, device: torch.device | str) -> KineticIsing:
-        """The same distribution with its tensors on that device, in float32 if it has no float64."""
-        moved = copy.copy(self)
-        for name in ("_coupling", "_field", "drive", "start"):
-            if (tensor := getattr(self, name)) is not None:
-                setattr(moved, name, delivered(tensor, torch.device(device)))
-        return moved
 
     def log_prob(self, value: Tensor) -> Tensor:
         """`Σ_{t ≥ lags} Σ_v log sigmoid(2·x[t, v]·H[t, v])` at x = `value`.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +15,11 @@ from pyro_ising.graphs.polynomial import sum_over_terms
 from pyro_ising.sampling import glauber, kernels
 from pyro_ising.sampling.kernels import noise
 from pyro_ising.sampling.sampler import Outcome, Report, indices_of
+
+if TYPE_CHECKING:
+    from pyro_ising.sampling.series import Dynamics
+
+_Model = TypeVar("_Model", Parameters, "Dynamics")
 
 # Beyond this, coupling from the past is cheaper than Dobrushin's worst case.
 _MOST_DOBRUSHIN_SWEEPS = 32
@@ -48,7 +55,7 @@ def from_the_past(model: Parameters, count: int) -> Outcome | None:
     if not is_eligible.any():
         return None
     sweeps = math.ceil(1.25 * float(times[is_eligible].quantile(0.9)))
-    spins = _couple_from_the_past(model.select_sets(is_eligible), count, sweeps)
+    spins = couple_from_the_past(model.select_sets(is_eligible), count, sweeps, kernels.sweep, _all_unknown)
     reason = f"bounding chains close in about {sweeps} sweeps"
     return Outcome(spins, Report("coupling from the past", "exact", reason, indices_of(is_eligible)))
 
@@ -80,18 +87,21 @@ def _pilot_coalescence_times(model: Parameters, chains: int) -> Tensor:
     return times
 
 
-def _couple_from_the_past(model: Parameters, count: int, sweeps: int) -> Tensor:
+def couple_from_the_past(
+    model: _Model, count: int, sweeps: int, sweep: Callable[..., Tensor], unknown: Callable[[_Model, int], Tensor]
+) -> Tensor:
     """The state at time 0 of chains that have run for ever, whose last sweeps have fresh noise.
 
     Where those sweeps forget their start, the bounding chain is that state. Elsewhere the start is drawn the
     same way from further back, and carried through the same noise. Discarding such chains would bias the draws.
     """
-    seeds = noise.draw_seeds((model.num_sets, count), model.device)
-    spins = kernels.sweep(model, _all_unknown(model, count), seeds, sweeps, bounding=True)
-    sets, chains = (spins.abs().amin(-1) == 0).nonzero(as_tuple=True)
+    spins = unknown(model, count)
+    seeds = noise.draw_seeds((model.num_sets, count), spins.device)
+    spins = sweep(model, spins, seeds, sweeps, bounding=True)
+    sets, chains = (spins.flatten(2).abs().amin(-1) == 0).nonzero(as_tuple=True)
     if len(sets):
         uncoalesced = model.select_sets(sets)
         shape = uncoalesced.num_sets, len(sets) // uncoalesced.num_sets
-        start = _couple_from_the_past(uncoalesced, shape[1], 2 * sweeps)
-        spins[sets, chains] = kernels.sweep(uncoalesced, start, seeds[sets, chains].view(shape), sweeps).flatten(0, 1)
+        start = couple_from_the_past(uncoalesced, shape[1], 2 * sweeps, sweep, unknown)
+        spins[sets, chains] = sweep(uncoalesced, start, seeds[sets, chains].view(shape), sweeps).flatten(0, 1)
     return spins

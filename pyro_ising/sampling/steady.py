@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyro_ising.sampling.certified import couple_from_the_past
 from pyro_ising.sampling.kernels import noise
 from pyro_ising.sampling.planner import BASE_BUDGET
 from pyro_ising.sampling.sampler import MixingError, Outcome, Report, indices_of
@@ -110,7 +111,7 @@ def _from_the_past(model: Dynamics, count: int, effort: float) -> Iterator[Outco
     if (is_eligible := times > 0).any():
         steps = math.ceil(times[is_eligible].quantile(0.9))
         reason = f"bounding chains close within about {steps} steps"
-        spins = _coupled_from_the_past(model.select_sets(is_eligible), count, steps)
+        spins = couple_from_the_past(model.select_sets(is_eligible), count, steps, advanced, _unknown)
         yield Outcome(spins, Report("coupling from the past", "exact", reason, indices_of(is_eligible)))
 
 
@@ -135,19 +136,6 @@ def _closing_times(model: Dynamics, chains: int) -> Tensor:
         is_closing = (unknown > 0) & ((unknown < 0.05) | (unknown < 0.95 * before))
         active, history, before = active[is_closing], history[is_closing], unknown[is_closing]
     return times
-
-
-def _coupled_from_the_past(model: Dynamics, count: int, steps: int) -> Tensor:
-    """A chain that these steps leave open starts from a draw made further back, and goes through the same noise."""
-    seeds = noise.draw_seeds((model.num_sets, count), CPU)
-    history = advanced(model, _unknown(model, count), seeds, steps, bounding=True)
-    sets, chains = (history == 0).flatten(2).any(2).nonzero(as_tuple=True)
-    if len(sets):
-        still_open = model.select_sets(sets)
-        shape = still_open.num_sets, len(sets) // still_open.num_sets
-        start = _coupled_from_the_past(still_open, shape[1], 2 * steps)
-        history[sets, chains] = advanced(still_open, start, seeds[sets, chains].view(shape), steps).flatten(0, 1)
-    return history
 
 
 def _random_histories(model: Dynamics, count: int) -> Tensor:

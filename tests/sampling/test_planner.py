@@ -7,7 +7,7 @@ import torch
 from pyro_ising import Auto, Ising, MixingError, Topology
 from pyro_ising.distributions import models
 from pyro_ising.distributions.batching import Batch
-from pyro_ising.sampling import certified
+from pyro_ising.sampling import certified, kernels
 from pyro_ising.sampling.clusters import Clusters, suits_clusters
 from pyro_ising.sampling.diagnosed import Budget, diagnosed
 from pyro_ising.sampling.ensemble import Ensemble
@@ -33,7 +33,7 @@ def test_a_weak_model_is_certified():
 @pytest.mark.parametrize("batch", [(1,), (2,)])
 def test_coupling_from_the_past_is_exact_when_many_chains_must_go_back(batch):
     ising = frustrated(4, batch=batch, scale=0.3, counts={2: 3, 3: 1})
-    draws = certified._couple_from_the_past(flat(ising), 100_000, sweeps=1)
+    draws = certified.couple_from_the_past(flat(ising), 100_000, 1, kernels.sweep, certified._all_unknown)
     for index, spins in enumerate(draws):
         assert_law(spins, law(one_of(ising, index)))
 
