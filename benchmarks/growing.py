@@ -1,4 +1,4 @@
-"""Selection from no terms, and row effects: `exam`, `honest`, `copying`, `offsets`, `large` and `peer`.
+"""Selection from no terms, and row effects: `exam`, `honest`, `noise`, `copying`, `offsets`, `large` and `peer`.
 
 `peer` needs GRAPH_TOOL_PYTHON, the path of a Python that has graph-tool.
 """
@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -55,13 +56,23 @@ def _simulated_exams(couplings, count):
 
 
 def honest():
-    counts = [{name: len(own) for name, own in found.items()} for _, found in _simulated_exams(torch.zeros(0), 60)]
-    show("False pairs in 60 exams", [{name: sum(each[name] for each in counts) for name in counts[0]}])
+    counts = [{name: len(own) for name, own in found.items()} for _, found in _simulated_exams(torch.zeros(0), 50)]
+    show("False pairs in 50 exams", [{name: sum(each[name] for each in counts) for name in counts[0]}])
+
+
+def noise():
+    """Independent columns, without offsets."""
+    rows = []
+    for name, spread in {"balanced": 0.0, "uneven": 0.8}.items():
+        model = Ising(Topology(1000, []), 0.0, spread * torch.randn(1000))
+        kept = [decimate(model.sample((150,))).topology.num_terms for _ in range(100)]
+        rows.append({"columns": name, "false pairs": np.mean(kept)})
+    show("100 tables of 150 rows and 1,000 columns", rows)
 
 
 def copying():
     sizes, rows = torch.tensor([0.5, 0.75, 1.0]), []
-    for each, count in ((1, 30), (10, 8)):
+    for each, count in ((1, 40), (10, 10)):
         exams = list(_simulated_exams(sizes.repeat(each), count))
         for name in exams[0][1]:
             hits = np.reshape([[pair in found[name] for pair in pairs] for pairs, found in exams], (-1, 3)).mean(0)
@@ -132,20 +143,19 @@ def _by_graph_tool(table):
 def peer():
     rows = []
     decimate(_sparse_glass(1000, 200)[1])
-    for shape in ((1000, 200), (1000, 1000)):
+    for shape in ((1000, 300), (1000, 1000)):
         truth, table = _sparse_glass(*shape)
         true = set(map(frozenset, truth.topology.terms))
-        results = {
-            "decimate": timed(lambda table=table: decimate(table).topology.terms),
-            "graph-tool": _by_graph_tool(table),
-        }
+        started = time.process_time()
+        results = {"decimate": (decimate(table).topology.terms, time.process_time() - started)}
+        results["graph-tool"] = _by_graph_tool(table)
         for name, (edges, seconds) in results.items():
             found = set(map(frozenset, edges))
             errors = {"false": len(found - true), "missed": len(true - found)}
             rows.append({"spins, rows": shape, "method": name, "seconds": seconds, **errors})
-    show("Graphs of degree 3", rows)
+        show("Graphs of degree 3, and seconds of processor time", rows[-2:])
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_parts(exam, honest, copying, offsets, large, peer)
+    run_parts(exam, honest, noise, copying, offsets, large, peer)

@@ -11,11 +11,11 @@ if __name__ == "__main__":
     path = Path(sys.argv[1])
     table = np.load(path).astype(np.int32)
     gt.seed_rng(0)
-    started = time.perf_counter()
+    started = time.process_time()
     state = gt.PseudoIsingBlockState(table.T)
     for _ in range(20):
         change, *_ = state.mcmc_sweep(beta=np.inf, niter=10)
-        print(f"{time.perf_counter() - started:.0f} s: the description length moved by {change:.1f}", flush=True)
+        print(f"{time.process_time() - started:.0f} s: the description length moved by {change:.1f}", flush=True)
         if abs(change) < 1e-4 * abs(state.entropy()):
             break
-    np.savez(path.with_suffix(".npz"), edges=state.get_graph().get_edges(), seconds=time.perf_counter() - started)
+    np.savez(path.with_suffix(".npz"), edges=state.get_graph().get_edges(), seconds=time.process_time() - started)

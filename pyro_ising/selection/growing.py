@@ -24,8 +24,8 @@ _LEAST_GROWN, _CANDIDATES_PER_ROW, _MOST_DECIMATED = 100_000, 100, 2_000_000
 # Standard deviations under the score that would about be kept. A term can gain that once its rivals are fitted.
 _MARGIN = 1.5
 _LEAST_PER_NODE = 3
-# How many absent terms are expected to gain decisively by chance.
-_FALSE_TERMS = 0.1
+# At most about this many absent terms are expected to gain decisively by chance.
+_FALSE_TERMS = 0.2
 _BLOCK = 2048
 
 
