@@ -26,6 +26,7 @@ from pyro_ising.data.simulation import one_row_each
 from pyro_ising.estimation.boltzmann import is_affordable
 from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.likelihood import exact_nanoseconds, require_exact_reach
+from pyro_ising.estimation.observed_terms import require_observed_transitions
 from pyro_ising.estimation.offset_bias import require_little_bias, require_little_inflation
 from pyro_ising.estimation.resemblance import Gap, measure_gap
 from pyro_ising.exact.plan import is_cheap
@@ -226,6 +227,7 @@ def _choose(method: Method, conditionals: Conditionals, chains: int) -> str:
     if design.lags:
         # The conditionals' product is the likelihood, which leaves nothing to calibrate.
         require_choice("With lags, method", method, ("auto", "exact", "variational"))
+        require_observed_transitions(conditionals.data)
         method = "variational" if method == "variational" else "calibrated"
     if conditionals.data.has_row_effects:
         require_choice("With row_effects, method", method, ("auto", "calibrated"))

@@ -29,6 +29,7 @@ from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.estimation.covariance import LEAST_ROWS
 from pyro_ising.families.levels import Missing
 from pyro_ising.fitting.fitted import Fit
+from pyro_ising.fitting.recovery import shared_coupling
 from pyro_ising.graphs.columns import Data
 from pyro_ising.sampling.sampler import MixingError, Sampler
 from pyro_ising.utils.arguments import require_choice, require_count
@@ -284,9 +285,11 @@ def _read(
 def _model_of(fitted: Fit | Ising, data: Dataset, rows: Tensor) -> Ising:
     """For these rows of the data."""
     model = (fitted.model if isinstance(fitted, Fit) else fitted).to(data.spins.device)
-    if not model.batch_shape:
+    if not (model.batch_shape or data.has_row_effects):
         return model
     if isinstance(fitted, Fit):
         field = fitted.conditionals.with_data(data).field(fitted.estimate.theta[0]).to(model.field)
-        model = Ising(model.topology, model.coupling[0], field, sampler=model.sampler).expand(data.spins.shape[1:2])
+        model = Ising(model.topology, shared_coupling(model), field, sampler=model.sampler).expand(
+            data.spins.shape[1:2]
+        )
     return Ising(model.topology, model.coupling[rows], model.field[rows], sampler=model.sampler)

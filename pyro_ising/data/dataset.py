@@ -216,8 +216,12 @@ class Dataset:
     def is_weighted(self) -> bool:
         if self.withheld:
             return self.withheld.is_weighted
-        is_empty = (self.weights == 0) & (self.spins == self.filler).all(-1) & bool(self.empty_rows)
-        return bool(((self.weights != 1) & ~is_empty).any())
+        return bool(((self.weights != 1) & ~self.is_empty).any())
+
+    @property
+    def is_empty(self) -> Tensor:
+        """The rows that had no observed cell, `(data sets, rows)`."""
+        return (self.weights == 0) & (self.spins == self.filler).all(-1) & bool(self.empty_rows)
 
     def to_save(self, with_rows: bool) -> Dataset:
         """These data, or only their description. Covariates about the nodes are part of a model, and stay."""

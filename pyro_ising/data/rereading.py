@@ -47,6 +47,8 @@ def read_like(own: Dataset, positive: Hashable, data: Data, given: PerRow, *, to
     table = _read_cells(lenient, positive, data)
     if given.clusters is not None:
         table = with_per_row(table, data, None, None, given.clusters)
+    elif own.options.lags and own.withheld and own.withheld.num_rows == table.spins.shape[1]:
+        _require_withheld(own.withheld._replace(is_weighted=False), given)
     elif own.rows.clusters is not None and own.options.lags and (origins := origins_of(own, table)) is not None:
         table = replace(table, rows=replace(table.rows, clusters=own.rows.clusters[origins]))
     return _for_scoring(own, table, data, given.covariates)

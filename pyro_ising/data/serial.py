@@ -188,9 +188,9 @@ def _autocorrelation_time(values: Tensor, pooled: bool) -> Tensor:
     """`1 + 2·Σ_k ρ(k)` for each column or for their mean ρ, summed while pairs of lags are positive (Geyer's rule)."""
     length, centred = len(values), values - values.mean(0)
     spread = centred.norm(dim=0)
-    power = torch.fft.rfft((centred / spread)[:, spread > 1e-4 * spread.max()].T, 2 * length).abs().square()
-    if not len(power):
+    if not (varies := spread > 1e-4 * spread.max()).any():
         return values.new_ones(1 if pooled else values.shape[1])
+    power = torch.fft.rfft((centred / spread)[:, varies].T, 2 * length).abs().square()
     correlations = torch.fft.irfft(power.mean(0, keepdim=True) if pooled else power)[:, : length // 4 * 2]
     pairs = correlations[:, ::2] + correlations[:, 1::2]
     times: Tensor = 2 * (pairs * (pairs > 0).cumprod(1)).sum(1) - 1

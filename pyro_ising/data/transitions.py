@@ -7,7 +7,7 @@ Only imputing and simulating need the series itself.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,10 +89,27 @@ def simulated_series(model: Dynamics, series: Dataset, count: int) -> Tensor:
     return continued(model, starts, is_given).flatten(0, 1)[:, order.argsort()]
 
 
+def _times_in(index: Any) -> Any:
+    """A frame's index as numbers or times, or None if it has neither."""
+    if index is None:
+        return None
+    import pandas as pd
+
+    index = index.get_level_values(-1)
+    if isinstance(index, pd.PeriodIndex):
+        return index.to_timestamp()
+    if index.dtype.kind in "iufmM":
+        return index
+    text = index.astype(str)
+    if not text.str.match(r"\d{4}-\d\d").all():
+        return None
+    times = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True)
+    return None if times.hasnans else times
+
+
 def _doubt_of_the_index(series: Dataset, steps: Tensor) -> str:
     """An index of numbers or times tells whether rows have been shuffled, joined or dropped."""
-    index = series.rows.index
-    if index is None or index.dtype.kind not in "iufmM":
+    if (index := _times_in(series.rows.index)) is None:
         return ""
     later, earlier = (index[steps[:, lag].cpu().numpy()] for lag in (0, 1))
     if (later == earlier).all():  # it names the clusters
@@ -106,8 +123,8 @@ def _doubt_of_the_index(series: Dataset, steps: Tensor) -> str:
         )
     gaps = (later - earlier).to_numpy()
     # In a table of several series, an index may count the rows of all of them.
-    is_interleaved = bool((steps[:, 0] - steps[:, 1] > 1).any())
-    if is_interleaved or gaps.max() <= 1.5 * gaps.min():
+    counts_rows = gaps.dtype.kind in "iuf" and (gaps == (steps[:, 0] - steps[:, 1]).cpu().numpy()).all()
+    if counts_rows or gaps.max() <= 1.5 * gaps.min():
         return ""
     place = int(gaps.argmax())
     return (

@@ -97,7 +97,7 @@ class Conditionals:
         data, vectors = self.data, theta.reshape(-1, self.size)
         spins = data.spins.to(theta)
         known = spins.where(~spins.isnan(), data.mean[:, None])
-        counted = (~spins.isnan() & ~data.as_observed.is_constant[:, None]).to(theta)
+        counted = (~spins.isnan() & ~data.as_observed.is_constant[:, None] & ~data.is_empty[..., None]).to(theta)
         tables = zip(vectors.split(1), cycle(known.split(1)), cycle(counted.split(1)), strict=False)
         parts = [offsets_for(self.family, self.predictor(own).fields(at), own, cells) for at, own, cells in tables]
         return torch.cat(parts).view(*theta.shape[:-1], -1, 1)

@@ -123,7 +123,9 @@ def standard_errors(conditionals: Conditionals, deviations: Tensor) -> StandardE
     coefficients = design.field_coefficients(deviations)
     if conditionals.data.has_row_effects:
         # Only differences between nodes are told from the offsets.
-        coefficients = coefficients - coefficients.mean(-1, keepdim=True)
+        absorbed = slice(None) if design.per_node else slice(int(design.has_intercept))
+        coefficients = coefficients.clone()
+        coefficients[:, absorbed] -= coefficients[:, absorbed].mean(-1, keepdim=True)
     covariance = torch.einsum("kav,kbv->vab", coefficients, coefficients)
     parts = features.split(max(_VALUES_PER_PASS // (design.graph.num_nodes * max(features.shape[-1], 1)), 1))
     variance = torch.cat([(torch.einsum("rva,vab->rvb", part, covariance) * part).sum(-1) for part in parts])

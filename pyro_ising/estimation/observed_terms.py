@@ -7,7 +7,9 @@ from torch import Tensor
 
 from pyro_ising.data.dataset import Dataset
 from pyro_ising.graphs.hypergraph import Hypergraph
+from pyro_ising.graphs.lags import arrow_label
 from pyro_ising.graphs.polynomial import pull_back
+from pyro_ising.utils.arguments import preview
 
 _ROUNDING = 1e-7  # of a standardised variance
 
@@ -64,3 +66,15 @@ def overstatement(graph: Hypergraph, data: Dataset, has_intercepts: bool = True)
     if data.source is None:
         return factors
     return factors.where(torch.as_tensor(graph.orders <= data.source.order, device=factors.device), 1)
+
+
+def require_observed_transitions(data: Dataset) -> None:
+    """In a series such a term still acts through the missing cells, so holding it at zero would bias the others."""
+    topology = data.topology
+    if never := (observed_shares(topology.hypergraph, data) == 0).any(0).nonzero()[:, 0].tolist():
+        names = preview([arrow_label(topology.term(term), data.lags) for term in never])
+        raise ValueError(
+            f"No transition shows these terms whole, so the others' couplings can't be told from theirs: {names}. If "
+            "a node was recorded more slowly, keep only its steps. If two were recorded at different times, fit those "
+            "times apart. If the terms are known to be absent, pass a topology on (node, lag) without them."
+        )

@@ -25,6 +25,7 @@ from pyro_ising.fitting.resampling import MOST_PER_BATCH, refitted
 from pyro_ising.fitting.shared_couplings import fit_shared
 from pyro_ising.fitting.units import Units, joint_labels, partners
 from pyro_ising.graphs.columns import Data, occurrences
+from pyro_ising.graphs.lags import arrow_label
 from pyro_ising.graphs.topology import Topology
 from pyro_ising.utils.arguments import preview, require_choice, require_count
 from pyro_ising.utils.devices import delivered, for_doubles
@@ -120,9 +121,13 @@ class Comparison(Displayed):
     def _to_save(self, with_rows: bool) -> Comparison:
         return replace(self, first=self.first._to_save(with_rows), second=self.second._to_save(with_rows))
 
+    def _term_name(self, position: int) -> object:
+        term, lags = self.topology.term(position), self.first.design.lags
+        return arrow_label(term, lags) if lags else term
+
     def __repr__(self) -> str:
         largest = int(self._deviations(self._differences)[0].argmax())
-        differing = [self.topology.term(term) for term in (self.adjusted_p_value <= _LEVEL).nonzero()[:, 0].tolist()]
+        differing = [self._term_name(term) for term in (self.adjusted_p_value <= _LEVEL).nonzero()[:, 0].tolist()]
         count, is_centred = len(self.coupling) - 1, self.null != "permuted"
         runs = f"{count} simulations with shared couplings" if is_centred else f"{count} permutations"
         # Shrinkage and noise make the groups' estimates differ even where their couplings don't.
@@ -135,7 +140,7 @@ class Comparison(Displayed):
                 f"Total strength: {self.strength[0]:.3g} and {self.strength[1]:.3g}{expected}, "
                 f"p = {self.strength_p_value:.3g}.",
                 f"Structure: the {'least expected' if is_centred else 'largest'} difference is "
-                f"{self.difference[largest]:.3g}, at {self.topology.term(largest)!r}, "
+                f"{self.difference[largest]:.3g}, at {self._term_name(largest)!r}, "
                 f"p = {self.structure_p_value:.3g}.",
                 f"Terms that differ at the 5% level, allowing for all {self.topology.num_terms}: "
                 f"{preview(differing) or 'none'}.",

@@ -12,6 +12,7 @@ from pyro_ising.data.dataset import Dataset
 from pyro_ising.data.reading import SELECTED_WIDTH, read_dataset
 from pyro_ising.data.rows import RowOptions
 from pyro_ising.estimation.conditionals import Conditionals
+from pyro_ising.estimation.offset_bias import require_little_bias
 from pyro_ising.families.binary import FamilyLike
 from pyro_ising.families.levels import Missing
 from pyro_ising.fitting.fitted import Fit, estimated
@@ -92,6 +93,8 @@ def decimate(
         width=SELECTED_WIDTH,
         needs_list=lambda pairs, rows: rule == "tilted" or not is_better_grown(pairs, rows),
     )
+    if row_effects and rule == "tilted":  # which starts from all the candidates
+        require_little_bias(dataset.topology.hypergraph, dataset)
     return estimated(Decimation(rule=rule, method=method, field=field, positive=positive), dataset).warned()
 
 

@@ -58,5 +58,6 @@ class ParameterDraws(ParameterResult):
         return table.set_axis(pd.Index(self._names, name="parameter"))
 
     def _field_of(self, theta: Tensor) -> Tensor:
-        field = self.conditionals.field(theta)
+        design, series = self.design, self.data.series
+        field = design.field(theta, design.features_of(series)) if series else self.conditionals.field(theta)
         return self.data.as_result(field if self.data.has_fields_by_row else field[..., 0, :])

@@ -21,7 +21,7 @@ from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.estimation.covariance import LEAST_ROWS, StandardErrors, standard_errors
 from pyro_ising.estimation.design_effects import design_effects
 from pyro_ising.estimation.finishing import LIKELIHOOD
-from pyro_ising.estimation.observed_terms import observed_shares
+from pyro_ising.estimation.observed_terms import observed_shares, require_observed_transitions
 from pyro_ising.estimation.offset_bias import require_little_bias, require_little_inflation
 from pyro_ising.fitting.kinetic_models import kinetic_model
 from pyro_ising.fitting.notes import doubts, on_simulating, on_withheld_rows
@@ -188,7 +188,8 @@ class Fit(ParameterResult):
         """Each row's offset `(rows,)`, if they were asked for. `model.field` includes them."""
         if not self.data.has_row_effects or self.data.withheld:
             return None
-        return self._shaped(self.conditionals.offsets(self.estimate.theta))[..., 0]
+        offsets = self.conditionals.offsets(self.estimate.theta)
+        return self._shaped(offsets.masked_fill(self.data.is_empty[..., None], torch.nan))[..., 0]
 
     @property
     def slopes(self) -> Tensor:
@@ -408,6 +409,7 @@ def suited(recipe: Recipe, data: Dataset) -> Recipe:
     recipe.require_family(data.family)
     if data.lags:
         require_choice("With lags, method", recipe.method, ("auto", "exact", "pseudo", "mean_field", "tap"))
+        require_observed_transitions(data)
         return recipe.with_method("pseudo") if recipe.method in ("auto", "exact") else recipe
     if data.has_row_effects:
         require_choice("With row_effects, method", recipe.method, ("auto", "pseudo"))

@@ -26,6 +26,7 @@ def find_interactions(
     method: RefitMethod = "auto",
     weights: Data = None,
     clusters: Data = None,
+    lags: int | None = None,
 ) -> Fit:
     """Add the terms of order 3 … `order` that the data support, and drop the terms that they then don't.
 
@@ -39,6 +40,7 @@ def find_interactions(
         method: How the kept terms are fitted at the end, as in `decimate`.
         weights: As in `fit`. The fit's own rows keep theirs.
         clusters: Likewise.
+        lags: Those of the fit, which is the default.
 
     References:
         Decelle and Ricci-Tersenghi. Ising inverse problem: recovering the topology of the network. Slides.
@@ -50,6 +52,10 @@ def find_interactions(
     """
     require_choice("method", method, get_args(RefitMethod))
     order, dataset = require_count("order", order, minimum=3), require_fit(fitted).read_one(data, weights, clusters)
+    if lags not in (None, fitted.design.lags):
+        raise ValueError(
+            f"fitted has lags={fitted.design.lags}, got {lags}. Make the first fit with the lags to search."
+        )
     require_searchable(dataset, order)
     if fitted.design.tied:
         raise ValueError("fitted has tied couplings, but the search gives each term its own. Fit without tied=True.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_ising.distributions.ising import Ising
+from pyro_ising.distributions.kinetic import KineticIsing
 from pyro_ising.fitting.fitted import Fit
 from pyro_ising.graphs.topology import Label, Term
 from pyro_ising.utils.arguments import preview
@@ -119,7 +120,9 @@ def shared_coupling(model: Ising) -> Tensor:
 
 
 def _terms_of(model: Ising, other: Ising) -> dict[frozenset[Label], tuple[Term, float]]:
-    if strays := list(set(model.topology.nodes) ^ set(other.topology.nodes)):
+    # Kinetic models may differ in their lags.
+    own, others = (each.nodes if isinstance(each, KineticIsing) else each.topology.nodes for each in (model, other))
+    if strays := list(set(own) ^ set(others)):
         raise ValueError(f"The estimate and the truth must have the same nodes, but only one has {preview(strays)}.")
     pairs = zip(model.topology.terms, shared_coupling(model).tolist(), strict=True)
     return {frozenset(term): (term, coupling) for term, coupling in pairs if coupling}

@@ -112,6 +112,8 @@ def match_labels(name: str, labels: tuple[Label, ...], topology: Topology) -> li
     # pandas numbers columns that have no names. If some of the numbers are nodes, it is anyone's guess.
     if labels == tuple(range(len(labels))) and len(extra) == len(labels):
         return None
+    if all(isinstance(node, tuple) and len(node) == 2 and node[0] in columns for node in nodes):
+        raise ValueError(f"The topology's nodes are {name}'s labels with a lag. For a time series, pass lags=.")
     problems = [f"lacks the nodes {preview(missing)}"] * bool(missing)
     problems += [f"has {preview(extra)}, which the topology doesn't"] * bool(extra)
     raise ValueError(

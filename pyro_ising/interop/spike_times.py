@@ -61,6 +61,7 @@ def bin_spikes(
             raise ValueError(f"{name} must be a finite number, in the units of the times, got {value!r}.")
     if width <= 0:
         raise ValueError(f"width must be positive, got {width!r}.")
+    width = float(str(width)) if isinstance(width, np.floating) else width  # float32's 0.1 means 0.1
     trains = {label: _read_times(label, times) for label, times in _by_unit(spikes, unit, time).items()}
     if not trains:
         raise ValueError("spikes holds no unit.")

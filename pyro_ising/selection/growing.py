@@ -24,8 +24,8 @@ _LEAST_GROWN, _CANDIDATES_PER_ROW, _MOST_DECIMATED = 100_000, 100, 2_000_000
 # Standard deviations under the score that would about be kept. A term can gain that once its rivals are fitted.
 _MARGIN = 1.5
 _LEAST_PER_NODE = 3
-# At most about this many absent terms are expected to gain decisively by chance.
-_FALSE_TERMS = 0.2
+# About this many absent terms gain decisively by chance, and fewer among uneven columns.
+_FALSE_TERMS = 0.15
 _BLOCK = 2048
 
 

@@ -270,6 +270,62 @@ def test_an_index_that_tells_of_shuffled_joined_or_dropped_rows():
             fit(rows, lags=1)
     with pytest.warns(FitWarning, match="jumps from 49 to 60"):
         fit(table.drop(range(50, 60)), lags=1)
+    with pytest.warns(FitWarning, match="jumps from 49 to 850"):
+        fit(table.set_axis(np.r_[:50, 850:900].repeat(2)), lags=1, clusters=[0, 1] * 100)
+    assert fit(table, lags=1, clusters=np.random.default_rng(0).integers(2, size=200)).converged
+
+
+DAYS = pd.date_range("2020-01-01", periods=200)
+
+
+@pytest.mark.parametrize(
+    "index", [DAYS, DAYS.to_period(), DAYS.date, DAYS.astype(str), pd.MultiIndex.from_product([["a"], range(200)])]
+)
+def test_every_index_of_times_is_checked(index):
+    table = pd.DataFrame(series(200).numpy(), index)
+    assert fit(table, lags=1).converged
+    with pytest.raises(ValueError, match="time order"):
+        fit(table[::-1], lags=1)
+
+
+@pytest.mark.parametrize("estimator", [fit, decimate, lasso, posterior])
+@pytest.mark.parametrize("columns", [slice(1), slice(None)])
+def test_a_term_that_no_transition_shows_is_refused(estimator, columns):
+    table = series(200)
+    table[1::2, columns] = torch.nan
+    with pytest.raises(ValueError, match=r"No transition shows.*0 → 0"):
+        estimator(table, lags=1)
+
+
+def test_a_constant_series_is_fitted():
+    with pytest.warns(FitWarning, match="Constant"):
+        assert not fit(torch.ones(200, 3), lags=1).model.coupling.any()
+
+
+def test_a_loaded_fit_asks_for_its_clusters_before_it_scores(tmp_path):
+    table, trials = series(300), torch.arange(300) // 10
+    fitted = fit(table, lags=1, clusters=trials)
+    fitted.save(tmp_path / "fit")
+    with pytest.raises(ValueError, match="Pass their clusters"):
+        load(tmp_path / "fit").log_likelihood(table)
+    assert_close(load(tmp_path / "fit").log_likelihood(table, clusters=trials), fitted.log_likelihood(table))
+
+
+def test_drawn_fields_line_up_with_the_steps():
+    table, options = series(300), {"covariates": torch.randn(300), "clusters": torch.arange(300) // 100}
+    fitted = fit(table, lags=1, **options)
+    fields = bootstrap(table, fitted, 50).field
+    assert ((fields.mean(0) - fitted.model.field - fitted.model.drive).abs() < fields.std(0)).all()
+
+
+def test_a_fit_is_compared_with_a_truth_of_fewer_lags():
+    frame = pd.DataFrame(series(3000).numpy(), columns=list("abc"))
+    fitted = decimate(frame, lags=2)
+    assert recovery(fitted, KineticIsing.from_matrix(pd.DataFrame(MATRIX, [*"abc"], [*"abc"]), steps=2)).errors == 0
+    with pytest.raises(ValueError, match="pass lags="):
+        fit(frame, fitted.topology)
+    with pytest.raises(ValueError, match="fitted has lags=2"):
+        find_interactions(frame, fitted, lags=1)
 
 
 @pytest.mark.parametrize(

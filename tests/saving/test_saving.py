@@ -55,7 +55,7 @@ def make_results():
             "path": pi.decimate(holed, rule="tilted", **named).path,
             "recovery": pi.recovery(fitted, truth),
             "draws": truth.draw((3,)),
-            "lagged": pi.decimate(holed, lags=1, covariates=age, clusters=np.arange(ROWS) // 70, **named),
+            "lagged": pi.fit(holed, lags=1, covariates=age, clusters=np.arange(ROWS) // 70, **named),
             "lagged_posterior": pi.posterior(table, lags=2, draws=40, **named),
             "composite": pi.fit(table, method="composite", blocks=[[*"abc"], [*"cd"]], **named),
         }

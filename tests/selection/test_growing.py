@@ -148,6 +148,26 @@ def test_couplings_that_offsets_would_inflate_are_refused():
 def test_offsets_with_all_pairs_are_refused():
     with pytest.raises(ValueError, match="100% of all pairs"):
         fit(torch.randn(200, 100).sign(), row_effects=True)
+    with pytest.raises(ValueError, match="100% of all pairs"):
+        decimate(torch.randn(200, 100).sign(), row_effects=True, rule="tilted")
+
+
+def test_a_loaded_fit_is_tested_with_its_offsets(tmp_path):
+    pairs = Topology(150, [(7, 8)])
+    data = with_offsets(pairs, 0.6, 120)[2]
+    fit(data, pairs, row_effects=True).save(tmp_path / "fit")
+    test = goodness_of_fit(data, load(tmp_path / "fit"), lambda row: row.mean(-1).square(), replicates=199)
+    assert test.p_value > 0.02
+
+
+def test_offsets_with_covariates_about_nodes_and_an_empty_row():
+    pairs = Topology(150, [(7, 8)])
+    field, _, data = with_offsets(pairs, 0.6, 120)
+    data[1] = torch.nan
+    fitted = fit(data, pairs, row_effects=True, covariates=field[:, None])
+    assert fitted.row_effects.isnan().nonzero().tolist() == [[1]]
+    information = ((1 - fitted.model.field.tanh().square()) * (field - field.mean()).square()).sum()
+    assert float(fitted.slopes_se) == pytest.approx(float(information) ** -0.5, rel=0.25)
 
 
 @pytest.mark.slow
