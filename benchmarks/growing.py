@@ -146,14 +146,19 @@ def peer():
     for shape in ((1000, 300), (1000, 1000)):
         truth, table = _sparse_glass(*shape)
         true = set(map(frozenset, truth.topology.terms))
-        started = time.process_time()
-        results = {"decimate": (decimate(table).topology.terms, time.process_time() - started)}
+        results = {}
+        for method in ("auto", "pseudo"):
+            started = time.process_time()
+            results[f"decimate, {method}"] = (
+                decimate(table, method=method).topology.terms,
+                time.process_time() - started,
+            )
         results["graph-tool"] = _by_graph_tool(table)
         for name, (edges, seconds) in results.items():
             found = set(map(frozenset, edges))
             errors = {"false": len(found - true), "missed": len(true - found)}
             rows.append({"spins, rows": shape, "method": name, "seconds": seconds, **errors})
-        show("Graphs of degree 3, and seconds of processor time", rows[-2:])
+        show("Graphs of degree 3, and seconds of processor time", rows[-3:])
 
 
 if __name__ == "__main__":

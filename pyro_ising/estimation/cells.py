@@ -93,6 +93,17 @@ def add_curvature(blocks: Iterable[Cells], total: Tensor) -> Tensor:
     return total
 
 
+def partial_curvatures(blocks: Iterable[Cells], total: Tensor) -> Tensor:
+    """Add to `total` `(size,)` each parameter's curvature, less what the others at each node could take of it."""
+    for cells in blocks:
+        for columns, values in cells.predictor.gram_blocks(cells.weighted_curvatures()):
+            padded = values[0].double()
+            floor = 1e-3 + 1e-5 * padded.diagonal(0, 1, 2)
+            partial = 1 / torch.linalg.inv(padded + floor.diag_embed()).diagonal(0, 1, 2) - floor
+            total.index_add_(0, columns.flatten(), partial.clamp(min=0).flatten())
+    return total
+
+
 def sparse_curvature(blocks: Iterable[Cells], size: int) -> Any:
     """H for one data set on the CPU, as a SciPy sparse array."""
     from scipy.sparse import csr_array

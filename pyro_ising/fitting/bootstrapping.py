@@ -23,9 +23,10 @@ from pyro_ising.fitting.draws import ParameterDraws
 from pyro_ising.fitting.fitted import Fit, require_fit
 from pyro_ising.fitting.kinetic_models import SeriesLike
 from pyro_ising.fitting.notes import on_withheld_rows
-from pyro_ising.fitting.recipe import Result, joined
+from pyro_ising.fitting.recipe import Result, Selection, joined
 from pyro_ising.fitting.resampling import over_reweightings, refitted
 from pyro_ising.graphs.columns import Data
+from pyro_ising.selection.growing import is_wide
 from pyro_ising.utils.arguments import require_count
 from pyro_ising.utils.executors import require_executor
 from pyro_ising.utils.modes import plain_modes
@@ -114,7 +115,7 @@ def bootstrap(
         fitted: A fit to these data, from `fit`, `lasso`, `decimate` or `find_interactions`.
         parametric: Simulate the replicates from the fitted model, with the data's cells missing, and as many
             rows as the data are worth. By default rows are resampled, but for a tied fit to fewer than 50 independent
-            ones, such as a single network.
+            ones, such as a single network, and for a network that `decimate` grew on a wide table.
         weights: As in `fit`. The fit's own rows keep theirs.
         clusters: Likewise.
         executor: Any `concurrent.futures` executor, to share the work among threads, processes or machines. It doesn't
@@ -134,6 +135,8 @@ def bootstrap(
     dataset = require_fit(fitted).read_one(data, weights, clusters)
     if parametric is None:
         parametric = fitted.design.tied and float(dataset.size) < LEAST_ROWS and dataset.rows.are_independent
+        # Repeated rows double the variance of every score, which lifts thousands of chance pairs over the bar.
+        parametric |= isinstance(fitted.recipe, Selection) and fitted.recipe.starts_empty(dataset) and is_wide(dataset)
     work = partial(refitted, fitted.recipe.for_resamples(fitted.finishes), fitted.result._replace(path=None))
     results = (partial(_simulated, fitted) if parametric else _resampled)(work, dataset, replicates, executor)
     design, estimate, *_ = joined([fitted.result, *results], dataset.topology.hypergraph)

@@ -20,7 +20,7 @@ from pyro_ising.fitting.recipe import RefitMethod, RestoringSelection
 from pyro_ising.graphs.columns import Data
 from pyro_ising.graphs.topology import TopologyLike
 from pyro_ising.selection.decimation import decimate_by_evidence, decimate_by_tilt, filled_in
-from pyro_ising.selection.growing import grow_by_evidence, is_better_grown
+from pyro_ising.selection.growing import grow_by_evidence, is_better_grown, is_wide
 from pyro_ising.selection.path import Path
 from pyro_ising.selection.selected import Selected
 from pyro_ising.utils.arguments import require_choice
@@ -103,8 +103,7 @@ class Decimation(RestoringSelection):
     rule: Literal["evidence", "tilted"]
 
     def starts_empty(self, data: Dataset) -> bool:
-        is_large = data.has_unlisted_pairs or is_better_grown(data.topology.num_terms, data.spins.shape[1])
-        return self.rule == "evidence" and (is_large or data.has_row_effects)
+        return self.rule == "evidence" and (is_wide(data) or data.has_row_effects)
 
     def select(self, conditionals: Conditionals) -> Selected:
         if (

@@ -13,9 +13,12 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from pyro_ising.estimation.conditionals import Conditionals
+from pyro_ising.data.dataset import Dataset
+from pyro_ising.estimation.cells import partial_curvatures
+from pyro_ising.estimation.conditionals import DENSE_LIMIT, Conditionals
 from pyro_ising.selection.candidates import Candidates, ListedTerms, Term
 from pyro_ising.selection.path import Path, Step
+from pyro_ising.selection.pruning import outlasting_terms
 from pyro_ising.selection.selected import Selected
 from pyro_ising.selection.submodel import LEAST_SCREENED_SCORE, Submodel
 from pyro_ising.utils.progress import progress
@@ -26,11 +29,16 @@ _MARGIN = 1.5
 _LEAST_PER_NODE = 3
 # About this many absent terms gain decisively by chance, and fewer among uneven columns.
 _FALSE_TERMS = 0.15
+_MOST_INVERTED = 512
 _BLOCK = 2048
 
 
 def is_better_grown(candidates: int, rows: int) -> bool:
     return candidates > max(_LEAST_GROWN, min(_CANDIDATES_PER_ROW * rows, _MOST_DECIMATED))
+
+
+def is_wide(data: Dataset) -> bool:
+    return data.has_unlisted_pairs or is_better_grown(data.topology.num_terms, data.spins.shape[1])
 
 
 def grow_by_evidence(conditionals: Conditionals) -> Selected:
@@ -61,6 +69,19 @@ class _GrowingModel(Submodel):
         # A score counts a term once for each node that it acts on.
         least = max(least * math.sqrt(1 if data.lags else 2), LEAST_SCREENED_SCORE)
         return self.promising(candidates, max(_LEAST_PER_NODE * self.design.num_responses, kept), least)
+
+    def _supported(self, candidates: Candidates, held: Tensor) -> Tensor:
+        """A large model is sparse, so terms compete node by node, and its curvature needn't be inverted whole."""
+        design = self.design
+        if not len(held):
+            return held
+        if design.size <= _MOST_INVERTED:
+            return super()._supported(candidates, held)
+        if design.size > DENSE_LIMIT and not (rough := super()._supported(candidates, held)).all():
+            return rough
+        curvatures = partial_curvatures(self.conditionals.cells(self.theta), torch.zeros_like(self.theta[0]))
+        estimates = self._estimates_at(design.by_term(design.split(curvatures).couplings).mean(-1))
+        return outlasting_terms(design.graph, estimates, candidates, held)
 
     def _decisive_gain(self, candidates: int) -> float:
         """Bonferroni's, for the likelihood ratio test."""

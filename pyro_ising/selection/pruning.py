@@ -40,6 +40,12 @@ def supported_terms(
     return kept
 
 
+def outlasting_terms(graph: Hypergraph, estimates: TermEstimates, candidates: Candidates, held: Tensor) -> Tensor:
+    """Which terms are left after one round of dropping, where the others' moves take a refit to tell."""
+    failing = _failing(graph, estimates, candidates, ~held)
+    return torch.ones_like(held) if failing is None else ~_first_to_go(graph, estimates.significance, failing)
+
+
 def _failing(graph: Hypergraph, estimates: TermEstimates, candidates: Candidates, may_go: Tensor) -> Tensor | None:
     """The unsupported terms of the highest order that has any.
 

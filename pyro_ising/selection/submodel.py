@@ -96,6 +96,9 @@ class Submodel:
         conditionals = self.conditionals
         node_curvatures = conditionals.node_curvatures(self.theta)
         curvature = term_curvatures(self.design, self._mean[None], conditionals.data.mean_square, node_curvatures)[0]
+        return self._estimates_at(curvature)
+
+    def _estimates_at(self, curvature: Tensor) -> TermEstimates:
         variances = self._overcount / (curvature + _RIDGE)
         return TermEstimates.of(self.coupling, variances[:, None].expand_as(self.coupling).diag_embed())
 
@@ -149,12 +152,13 @@ class Submodel:
 
     def survivors(self, candidates: Candidates, held: Tensor | None = None) -> Tensor:
         """Which terms stay once the unsupported ones are dropped, a few at a time, without refitting."""
-        design = self.design
-        free = design.by_term(design.coupling(self.penalty.free[0])).all(-1)
-        held = torch.zeros_like(free) if held is None else held
-        if design.size > DENSE_LIMIT:
-            return free & (held | (evidence.log_odds(design.graph, self.rough_estimates(), candidates) > 0))
-        return free & supported_terms(design, self.coupling.flatten(), *self._inverse(), candidates, held)
+        free = self.design.by_term(self.design.coupling(self.penalty.free[0])).all(-1)
+        return free & self._supported(candidates, torch.zeros_like(free) if held is None else held)
+
+    def _supported(self, candidates: Candidates, held: Tensor) -> Tensor:
+        if self.design.size > DENSE_LIMIT:
+            return held | (evidence.log_odds(self.design.graph, self.rough_estimates(), candidates) > 0)
+        return supported_terms(self.design, self.coupling.flatten(), *self._inverse(), candidates, held)
 
     def rough_survivors(self) -> Tensor | None:
         """Which terms to keep on rough figures, or None once exact ones are affordable or few terms are weak."""

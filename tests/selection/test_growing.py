@@ -48,15 +48,17 @@ def test_unlisted_pairs_score_as_listed_ones(monkeypatch):
     assert found == pytest.approx({pair: listed[pair] for pair in expected}, abs=1e-4)
 
 
+@pytest.mark.parametrize("most_inverted", [0, 512], ids=["by node", "whole"])
 @pytest.mark.parametrize("topology", [None, Topology.complete(40)], ids=["unlisted", "listed"])
 @pytest.mark.parametrize("twist", ["plain", "weights", "covariates", "clusters", "holes"])
-def test_growing_finds_what_decimation_does(monkeypatch, topology, twist):
+def test_growing_finds_what_decimation_does(monkeypatch, topology, twist, most_inverted):
     truth = sparse_glass(40)
     data = truth.sample((1200,))
     data = data.masked_fill(torch.rand(data.shape) < 0.03 * (twist == "holes"), torch.nan)
     given = {"weights": torch.rand(1200) + 0.5, "covariates": torch.randn(1200), "clusters": torch.arange(1200) // 3}
     options = {name: value for name, value in given.items() if name == twist}
     monkeypatch.setattr(growing, "_LEAST_GROWN", 0)
+    monkeypatch.setattr(growing, "_MOST_INVERTED", most_inverted)
     monkeypatch.setattr(growing, "_CANDIDATES_PER_ROW", 0)
     grown = decimate(data, topology, **options)
     assert grown.data.has_unlisted_pairs == (topology is None)
@@ -69,13 +71,18 @@ def test_growing_finds_what_decimation_does(monkeypatch, topology, twist):
     assert roc(grown, truth).iloc[-1].tolist() == [grown.topology.num_terms, (grown.topology.num_terms - 60) / 720, 1]
 
 
+def test_a_strong_chain_gains_no_second_neighbours():
+    truth = Ising(Topology.grid(1, 600), 1.2)
+    assert recovery(decimate(truth.sample((800,)), method="pseudo"), truth).errors <= 2
+
+
 def test_a_wide_table_is_grown_resampled_and_saved(tmp_path):
     hub = Topology(700, [*((0, leaf) for leaf in range(1, 9)), (100, 650)])
     truth = Ising(hub, 0.5)
     data = truth.sample((500,))
     fitted = decimate(data)
     assert recovery(fitted, truth).errors == 0
-    assert bootstrap(data, fitted, 3, parametric=True).selection_frequency.topk(9).values.min() > 0.6
+    assert bootstrap(data, fitted, 3).selection_frequency.topk(9).values.min() > 0.6
     fitted.save(tmp_path / "fit")
     assert load(tmp_path / "fit").refit(data).topology == fitted.topology
     assert decimate(torch.randn(100, 1000).sign()).topology.num_terms <= 1
