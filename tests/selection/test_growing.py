@@ -1,13 +1,17 @@
 """Selection from no terms, and free offsets for the rows."""
 
+import warnings
+
 import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.nn.functional import pad
 from torch.testing import assert_close
 
 from pyro_ising import (
+    FitWarning,
     Ising,
     Topology,
     bootstrap,
@@ -15,6 +19,7 @@ from pyro_ising import (
     find_interactions,
     fit,
     goodness_of_fit,
+    interop,
     lasso,
     load,
     posterior,
@@ -22,6 +27,7 @@ from pyro_ising import (
     roc,
     statistics,
 )
+from pyro_ising.estimation.cells import partial_curvatures
 from pyro_ising.selection import growing
 from pyro_ising.selection.candidates import ListedTerms
 
@@ -69,6 +75,27 @@ def test_growing_finds_what_decimation_does(monkeypatch, topology, twist, most_i
     assert_close(grown.model.coupling, refit.model.coupling, atol=0.01 if twist == "holes" else 1e-4, rtol=0)
     assert grown.path.num_terms[[grown.path.chosen, -1]].tolist() == [grown.topology.num_terms, 0]
     assert roc(grown, truth).iloc[-1].tolist() == [grown.topology.num_terms, (grown.topology.num_terms - 60) / 720, 1]
+
+
+def test_partial_curvatures_add_up_each_nodes_own_regression():
+    pairs = [(0, 1), (0, 2), (0, 3), (1, 2)]
+    fitted = fit(Ising(Topology(4, pairs), 0.5, 0.2).sample((2000,)), Topology(4, pairs), method="pseudo")
+    table, expected = fitted.data.spins[0].double(), torch.zeros(4).double()
+    matrix = interop.to_matrix(fitted).double()
+    variances = 1 - (table @ matrix + fitted.model.field).tanh().square()
+    for node in range(4):
+        own = [place for place, pair in enumerate(pairs) if node in pair]
+        regressors = pad(table[:, [sum(pairs[place]) - node for place in own]], (0, 1), value=1)
+        expected[own] += 1 / (regressors.T @ (regressors * variances[:, [node]])).inverse().diagonal()[:-1]
+    found = partial_curvatures(fitted.conditionals.cells(fitted.estimate.theta), torch.zeros(8).double())
+    assert_close(found[:4], expected, rtol=1e-3, atol=0)
+
+
+def test_a_near_copy_is_found_in_few_rows():
+    data = torch.randn(40, 600).sign()
+    data[1:, 5], data[0, 5] = data[1:, 400], -data[0, 400]
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        assert (5, 400) in decimate(data, method="pseudo").topology.terms
 
 
 def test_a_strong_chain_gains_no_second_neighbours():
