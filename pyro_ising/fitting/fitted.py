@@ -392,14 +392,13 @@ class Fit(ParameterResult):
 def estimated(recipe: Recipe, data: Dataset, repeated: Result | None = None) -> Fit:
     """Run a recipe."""
     recipe = suited(recipe, data)
+    graph, is_selection = data.topology.hypergraph, isinstance(recipe, Selection)
     if data.has_row_effects:
-        terms = data.topology.hypergraph.select_terms(
-            np.arange(0 if isinstance(recipe, Selection) else data.topology.num_terms)
-        )
-        require_little_bias(terms, data)
+        require_little_bias(graph.select_terms(np.arange(0)) if is_selection else graph, data)
     result = recipe.run(data, repeated)
     if data.has_row_effects:
-        require_little_bias(result.design.graph, data)
+        if is_selection:  # whose terms are known only now
+            require_little_bias(result.design.graph, data)
         require_little_inflation(Conditionals(result.design, data), result.estimate.theta)
     return Fit(recipe, data, result)
 

@@ -114,10 +114,10 @@ def _apart(terms: Iterable[Term]) -> tuple[list[Term], list[Term]]:
 
 def _gains(model: Submodel, terms: list[Term]) -> dict[Term, float]:
     """What each term would add to the log pseudo-likelihood at its own nodes."""
-    gains: dict[Term, float] = {}
+    gains, before = dict[Term, float](), _node_losses(model)
     while terms:
         apart, terms = _apart(terms)
-        by_node = (_node_losses(model) - _node_losses(model.adding(apart))).tolist()
+        by_node = (before - _node_losses(model.adding(apart))).tolist()
         gains |= {term: sum(by_node[node] for node in term) for term in apart}
     return gains
 

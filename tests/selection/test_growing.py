@@ -141,6 +141,13 @@ def test_offsets_leave_the_couplings_unbiased_and_covered(holes):
     assert torch.corrcoef(torch.stack([fitted.row_effects, offsets]))[0, 1] > 0.9
 
 
+def test_absent_couplings_are_corrected_by_neither_too_much_nor_too_little():
+    chain = Topology.grid(1, 90)
+    fitted = fit(with_offsets(chain, 0.0, 6000)[2], chain, row_effects=True)
+    # Uncorrected, their mean would lie about nine of its standard errors under zero.
+    assert abs((fitted.model.coupling[0] / fitted.coupling_se[0]).mean()) < 4 / 89**0.5
+
+
 @pytest.mark.slow
 def test_many_rows_with_offsets_give_no_false_pairs():
     _, _, data = with_offsets(Topology(90, [(0, 1)]), 0.2, 20_000)
